@@ -70,6 +70,11 @@ class Block(nn.Module):
 
 
 class Embedding(nn.Embedding):
+    def reset_parameters(self) -> None:
+        # On the meta device, drawing imports the compiler: seconds, for no values.
+        if not self.weight.is_meta:
+            super().reset_parameters()
+
     def forward(self, tokens: Tensor) -> Tensor:
         # The CPU's kernel sums a repeated token's gradients in the table's own type.
         table = (

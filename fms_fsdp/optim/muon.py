@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -18,36 +17,33 @@ _ITERATIONS = 5
 _ADAMW_RMS = 0.2
 
 
-class Muon(torch.optim.Optimizer):
+class Muon:
     def __init__(
         self, matrices: list[Tensor], weight_decay: float, world: World, dtype: torch.dtype
     ) -> None:
-        super().__init__(matrices, {"lr": 0.0, "weight_decay": weight_decay})
-        self._world, self._dtype = world, dtype
+        self._decay, self._world, self._dtype = weight_decay, world, dtype
         # Equal sizes side by side, so that the ranks of one round finish together.
         self._matrices = sorted(matrices, key=lambda matrix: matrix.numel())
         own = [shards.region(matrix) for matrix in self._matrices]
         by_rank = world.team.gather(own) * (world.size // world.team.size)
         self._regions = list(zip(*by_rank, strict=True))
-        for matrix in matrices:
-            self.state[matrix]["momentum"] = shards.zeros_like(matrix)
+        self.state = {matrix: {"momentum": shards.zeros_like(matrix)} for matrix in matrices}
 
-    @torch.no_grad()
-    def step(self, closure: Any = None) -> None:  # type: ignore[override]
-        lr, decay = self.param_groups[0]["lr"], self.param_groups[0]["weight_decay"]
+    def step(self, lr: float, factor: Tensor) -> None:
+        """Uses `factor` times the gradients."""
         for first in range(0, len(self._matrices), self._world.size):
             matrices = self._matrices[first : first + self._world.size]
-            directions = [self._advance_momentum(matrix) for matrix in matrices]
+            directions = [self._advance_momentum(matrix, factor) for matrix in matrices]
             updates = self._orthogonalized(directions, first)
             for matrix, update in zip(matrices, updates, strict=True):
-                weight = shards.local(matrix).mul_(1 - lr * decay)
+                weight = shards.local(matrix).mul_(1 - lr * self._decay)
                 scale = _ADAMW_RMS * math.sqrt(max(matrix.shape))
                 weight.add_(update.to(weight.device).view_as(weight), alpha=-lr * scale)
 
-    def _advance_momentum(self, matrix: Tensor) -> Tensor:
+    def _advance_momentum(self, matrix: Tensor, factor: Tensor) -> Tensor:
         assert matrix.grad is not None
         gradient, momentum = shards.local(matrix.grad), shards.local(self.state[matrix]["momentum"])
-        momentum.lerp_(gradient, 1 - _MOMENTUM)
+        momentum.lerp_(gradient.mul_(factor), 1 - _MOMENTUM)
         return gradient.lerp(momentum, _MOMENTUM).to(self._world.device, self._dtype)
 
     def _orthogonalized(self, directions: list[Tensor], first: int) -> Iterator[Tensor]:

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from fms_fsdp.config.choices import OptimizerName
 from fms_fsdp.config.flags import Config
+from fms_fsdp.optim.adamw import AdamW
 from fms_fsdp.optim.muon import Muon
 from fms_fsdp.runtime import shards
 from fms_fsdp.runtime.world import World
@@ -31,15 +32,15 @@ class Optimizer:
         hidden = _hidden_matrices(model) if config.optimizer is OptimizerName.MUON else set()
         matrices = [p for p in self.weights.values() if p in hidden]
         others = [p for p in self.weights.values() if p not in hidden]
-        self._adamw = _adamw(others, config.weight_decay)
+        self._adamw = AdamW(others, config.weight_decay)
         self._muon = None
         if matrices:
             muon_dtype = torch.bfloat16 if dtype == torch.bfloat16 else torch.float32
-            self._muon = Muon(list(matrices), config.weight_decay, world, muon_dtype)
+            self._muon = Muon(matrices, config.weight_decay, world, muon_dtype)
 
     def state(self) -> dict[str, Tensor]:
         """Every tensor of the state, by name. Loading means filling these in place."""
-        states = dict(self._adamw.state) | dict(self._muon.state if self._muon else {})
+        states = self._adamw.state | (self._muon.state if self._muon else {})
         return {
             f"{name}.{kind}": tensor
             for name, weight in self.weights.items()
@@ -62,17 +63,12 @@ class Optimizer:
         factor = 1 / self.loss_scale
         if self._clip:
             factor = factor * (self._clip / (norm + 1e-6)).clamp(max=1)
-        # The fused kernel takes these from GradScaler. Here they also carry the clipping.
         home = next(iter(gradients.values())).device
-        self._adamw.grad_scale = (1 / factor).to(home)  # type: ignore[attr-defined]
-        self._adamw.found_inf = overflowed.float().to(home)  # type: ignore[attr-defined]
-        _update(self._adamw, lr)
-        if self._muon is not None:
-            matrices = self._muon.param_groups[0]["params"]
-            torch._foreach_mul_([shards.local(p.grad) for p in matrices], factor.to(home))
-            if not (self._scales_loss and bool(overflowed)):
-                _update(self._muon, lr)
-            self._muon.zero_grad()
+        self._adamw.step(lr, factor.to(home), skip=overflowed.to(home))
+        if self._muon is not None and not (self._scales_loss and bool(overflowed)):
+            self._muon.step(lr, factor.to(home))
+        for weight in self.weights.values():
+            weight.grad = None
         if not self._scales_loss:
             return norm, overflowed
         self._adapt_loss_scale(overflowed)
@@ -90,29 +86,6 @@ class Optimizer:
         doubling = self._good_steps >= _STEPS_BEFORE_DOUBLING
         self._good_steps.mul_(~doubling)
         self.loss_scale.mul_(torch.where(overflowed, 0.5, 1.0 + doubling))
-
-
-def _update(optimizer: torch.optim.Optimizer, lr: float) -> None:
-    for group in optimizer.param_groups:
-        group["lr"] = lr
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def _adamw(weights: list[Tensor], weight_decay: float) -> torch.optim.AdamW:
-    groups = [
-        {"params": [p for p in weights if p.ndim > 1], "weight_decay": weight_decay},
-        {"params": [p for p in weights if p.ndim <= 1], "weight_decay": 0.0},
-    ]
-    adamw = torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8, fused=True)
-    # AdamW would make its state at the first step, too late to load a checkpoint into.
-    for weight in weights:
-        adamw.state[weight] = {
-            "step": torch.zeros((), device=shards.local(weight).device),
-            "exp_avg": shards.zeros_like(weight),
-            "exp_avg_sq": shards.zeros_like(weight),
-        }
-    return adamw
 
 
 def _hidden_matrices(model: nn.Module) -> set[nn.Parameter]:

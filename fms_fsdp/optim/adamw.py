@@ -1,0 +1,54 @@
+"""PyTorch's fused AdamW, on each rank's own shards.
+
+The `torch.optim.AdamW` class would send every shard through DTensor's dispatch, make its state too
+late to load a checkpoint into, and import the compiler.
+"""
+
+import torch
+from torch import Tensor
+from torch.optim.adamw import adamw
+
+from fms_fsdp.runtime import shards
+
+
+class AdamW:
+    def __init__(self, weights: list[Tensor], weight_decay: float) -> None:
+        self._groups = [
+            ([weight for weight in weights if weight.ndim > 1], weight_decay),
+            ([weight for weight in weights if weight.ndim <= 1], 0.0),
+        ]
+        self.state = {
+            weight: {
+                "step": torch.zeros((), device=shards.local(weight).device),
+                "exp_avg": shards.zeros_like(weight),
+                "exp_avg_sq": shards.zeros_like(weight),
+            }
+            for weight in weights
+        }
+
+    def step(self, lr: float, factor: Tensor, skip: Tensor) -> None:
+        """Uses `factor` times the gradients, and changes nothing if `skip`."""
+        for group, weight_decay in self._groups:
+            used = [weight for weight in group if weight.grad is not None]
+            steps, means, squares = (
+                [shards.local(self.state[weight][kind]) for weight in used]
+                for kind in ("step", "exp_avg", "exp_avg_sq")
+            )
+            adamw(
+                [shards.local(weight) for weight in used],
+                [shards.local(weight.grad) for weight in used if weight.grad is not None],
+                means,
+                squares,
+                [],
+                steps,
+                fused=True,
+                grad_scale=1 / factor,
+                found_inf=skip.float(),
+                amsgrad=False,
+                beta1=0.9,
+                beta2=0.95,
+                lr=lr,
+                weight_decay=weight_decay,
+                eps=1e-8,
+                maximize=False,
+            )
