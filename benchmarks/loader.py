@@ -1,8 +1,12 @@
 """The loader's rate, memory and start-up on one thread, beside pyarrow's own random reads."""
 
+import itertools
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +21,13 @@ from fms_fsdp.data.formats import arrow
 from fms_fsdp.data.stream import Stream, open_stream
 
 LENGTH, ROWS, VOCABULARY = 4096, 8, 32000
+_PRINTING_ITS_PEAK = """
+import atexit
+from fms_fsdp.commands import cli
+from fms_fsdp.runtime import host
+atexit.register(lambda: print(host.peak_resident_bytes()))
+cli.main()
+"""
 
 
 def write_corpus(folder: Path, files: int, documents_per_file: int) -> None:
@@ -28,9 +39,13 @@ def write_corpus(folder: Path, files: int, documents_per_file: int) -> None:
                 append(tokens[: int(length) + 1])
 
 
+def flags_of(folder: Path) -> dict[str, Any]:
+    paths = {"data_path": folder / "data", "cache_dir": folder / "cache"}
+    return paths | {"datasets": "a,b", "weights": "2,1", "seq_length": LENGTH}
+
+
 def opened(folder: Path) -> Stream:
-    flags = {"data_path": folder / "data", "datasets": "a,b", "weights": "2,1"}
-    config = make_config(None, cache_dir=folder / "cache", seq_length=LENGTH, **flags)
+    config = make_config(None, **flags_of(folder))
     return open_stream(config, open_corpus(config, Vocabulary(), VOCABULARY, False), None, ROWS)
 
 
@@ -79,15 +94,33 @@ def start_up(folder: Path, step: int) -> tuple[float, float, int]:
     return marks[1] - marks[0], time.perf_counter() - marks[1], growth
 
 
-def start_ups(files: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as name:
-        write_corpus(folder := Path(name), files, 10)
-        result: dict[str, Any] = {"first_indexing_seconds": in_fresh_process(index, folder)}
+def batch_command(folder: Path) -> tuple[float, int]:
+    """Seconds from the launch of `fms-fsdp batch` to its end, and its peak memory."""
+    flags = flags_of(folder) | {"global_batch_size": ROWS, "step": 1, "json": True}
+    words = ["batch", *(f"--{name}={value}" for name, value in flags.items())]
+    started = time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-c", _PRINTING_ITS_PEAK, *words])
+    return time.perf_counter() - started, int(output.split()[-1])
+
+
+def start_ups(folders: dict[int, Path], rounds: int = 9) -> dict[int, dict[str, Any]]:
+    found: dict[int, dict[str, list[float]]] = {files: defaultdict(list) for files in folders}
+    for files, folder in folders.items():
+        write_corpus(folder, files, 10)
+        found[files]["first_indexing_seconds"].append(in_fresh_process(index, folder))
+    for _, (files, folder) in itertools.product(range(rounds), folders.items()):
+        seconds, memory = batch_command(folder)
+        figures = {"command_seconds": seconds, "command_bytes": memory}
         for step in (1, 10**8):
-            tries = [in_fresh_process(start_up, folder, step) for _ in range(5)]
-            opening, reading, growth = map(statistics.median, zip(*tries, strict=True))
-            result[f"first_batch_ms_at_step_{step}"] = round(1000 * reading, 2)
-        return result | {"opening_seconds": round(opening, 3), "bytes_above_imports": growth}
+            opening, reading, growth = in_fresh_process(start_up, folder, step)
+            figures |= {"opening_seconds": opening, "bytes_above_imports": growth}
+            figures[f"first_batch_seconds_at_step_{step}"] = reading
+        for name, figure in figures.items():
+            found[files][name].append(figure)
+    return {
+        files: {name: round(statistics.median(tries), 4) for name, tries in figures.items()}
+        for files, figures in found.items()
+    }
 
 
 def main() -> None:
@@ -95,8 +128,8 @@ def main() -> None:
         write_corpus(folder := Path(name), 16, 15_000)
         in_fresh_process(index, folder)
         ours, raw = in_fresh_process(our_rate, folder), in_fresh_process(pyarrow_rate, folder)
+        by_files = start_ups({files: folder / str(files) for files in (1000, 10_000)})
     ours["ratio_to_pyarrow"] = round(ours["tokens_per_cpu_second"] / raw, 2)
-    by_files = {files: start_ups(files) for files in (1000, 10_000)}
     report({"ours": ours, "pyarrow_tokens_per_cpu_second": round(raw), "by_files": by_files})
 
 

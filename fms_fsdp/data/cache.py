@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from fms_fsdp.data import index
 from fms_fsdp.data.formats.detect import IN_PLACE, detect
 from fms_fsdp.data.formats.documents import Reading
 from fms_fsdp.data.listing import Entry, Listing
+from fms_fsdp.data.memo import Memo
 from fms_fsdp.data.tokenizer import Tokenizer
 from fms_fsdp.errors import UserError, describe_os_error
 from fms_fsdp.runtime import console, files, host
@@ -41,6 +42,15 @@ class Cache:
     def folder(self, *identity: object) -> Path:
         return self.root.absolute() / f"v{FORMAT_VERSION}" / files.digest_of(*identity)
 
+    def memo(self, stamp: str | None, *identity: object) -> Memo:
+        return Memo(self.folder("memos") / files.digest_of(*identity), stamp)
+
+    @property
+    def own_folders(self) -> tuple[str, ...]:
+        """They are no data, even where --cache_dir lies among it."""
+        names = (f"v{FORMAT_VERSION}", files.COMPILED_CACHE)
+        return tuple(os.path.realpath(self.root / name) for name in names)
+
     @contextmanager
     def building(self, folder: Path) -> Iterator[None]:
         """Lets one job at a time build. Without locks each does, which is safe but slower."""
@@ -64,11 +74,9 @@ class Cache:
 
 
 def indexed_files(
-    listing: Listing, reading: Reading, tokenizer: Tokenizer | None, cache: Cache
-) -> tuple[Path, list[IndexedFile]]:
-    """The cache folder and each file's index. Only new and changed files are read."""
-    text_key = tokenizer and files.digest_of(tokenizer.definition)
-    folder = cache.folder(os.path.realpath(listing.folder), asdict(reading), text_key)
+    listing: Listing, folder: Path, reading: Reading, tokenizer: Tokenizer | None, cache: Cache
+) -> list[IndexedFile]:
+    """Each file's index in the cache's `folder`. Only new and changed files are read."""
     known = _read_manifest(folder)
     if any(entry not in known for entry in listing.entries):
         with cache.building(folder):
@@ -78,7 +86,7 @@ def indexed_files(
             newest = {entry.name: indexed for entry, indexed in known.items()}
             manifest = {"format_version": FORMAT_VERSION, "files": list(newest.values())}
             files.write_text(folder / "manifest.json", json.dumps(manifest))
-    return folder, [known[entry] for entry in listing.entries]
+    return [known[entry] for entry in listing.entries]
 
 
 def _read_manifest(folder: Path) -> dict[Entry, IndexedFile]:

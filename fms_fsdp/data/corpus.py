@@ -9,16 +9,16 @@ from typing import Any
 from fms_fsdp.config.choices import Task
 from fms_fsdp.config.flags import Config
 from fms_fsdp.data import listing as listings
-from fms_fsdp.data.cache import Cache, indexed_files
+from fms_fsdp.data.cache import Cache
+from fms_fsdp.data.catalog import open_catalog
 from fms_fsdp.data.chat.packs import open_packs
 from fms_fsdp.data.chat.template import ChatTemplate, resolve_template
 from fms_fsdp.data.embedded import embedded_corpus
-from fms_fsdp.data.formats import text
-from fms_fsdp.data.formats.detect import IN_PLACE, TEXT_FORMATS, Format, detect
+from fms_fsdp.data.formats.detect import IN_PLACE, TEXT_FORMATS, Format
 from fms_fsdp.data.formats.documents import Delimiters, Reading
-from fms_fsdp.data.listing import Listing, list_files
-from fms_fsdp.data.prepared import Prepared, manifests_of
+from fms_fsdp.data.prepared import Prepared
 from fms_fsdp.data.source import Counting, Source
+from fms_fsdp.data.survey import survey
 from fms_fsdp.data.tape import Tape
 from fms_fsdp.data.tokenizer import BYTES, Tokenizer, load_tokenizer
 from fms_fsdp.errors import UserError
@@ -26,6 +26,8 @@ from fms_fsdp.runtime import console, files
 
 # The name of the one source where --datasets is not given.
 WHOLE = "."
+# By the source's name; None is the held-out data.
+_Paths = dict[str | None, Path]
 
 
 @dataclass(frozen=True)
@@ -55,13 +57,10 @@ def open_corpus(
     """Indexes and converts whatever the cache lacks. Without `training`, only the held-out data."""
     cache = Cache(config.cache_dir or files.default_cache(), in_a_hurry)
     paths = _source_paths(config, cache) if training else {}
-    found: dict[str | None, Listing] = {
-        name: list_files(path, config.file_type) for name, path in paths.items()
-    }
     if config.eval_data_path is not None:
-        found[None] = list_files(config.eval_data_path, config.file_type, held_out=True)
+        paths[None] = config.eval_data_path
     opener = _open_conversations if config.task is Task.SFT else _open_documents
-    opened, vocabulary, cutting, manifests = opener(config, found, model, cache)
+    opened, vocabulary, cutting, manifests = opener(config, paths, model, cache)
     sources = {name: source for name, source in opened.items() if name is not None}
     if config.use_dummy_dataset:
         sources, cutting = {WHOLE: Counting(vocab_size, config.seq_length)}, {}
@@ -72,7 +71,7 @@ def open_corpus(
     return Corpus(sources, shares, opened.get(None), vocabulary, cutting, manifests)
 
 
-def _source_paths(config: Config, cache: Cache) -> dict[str, Path]:
+def _source_paths(config: Config, cache: Cache) -> _Paths:
     if config.use_dummy_dataset:
         return {}
     if config.data_path is None:
@@ -88,7 +87,7 @@ def _source_paths(config: Config, cache: Cache) -> dict[str, Path]:
                 "shares, with --datasets and --weights."
             )
         return {WHOLE: config.data_path}
-    paths = {str(Path(name)): config.data_path / name for name in config.datasets}
+    paths: _Paths = {str(Path(name)): config.data_path / name for name in config.datasets}
     real = sorted((config.data_path / name).resolve() for name in config.datasets)
     for outer, inner in itertools.pairwise(real):
         if inner.is_relative_to(outer):
@@ -101,24 +100,12 @@ def _source_paths(config: Config, cache: Cache) -> dict[str, Path]:
 _Opened = tuple[dict[str | None, Source], Vocabulary, dict[str, Any], list[Prepared]]
 
 
-def _open_documents(
-    config: Config, found: dict[str | None, Listing], model: Vocabulary, cache: Cache
-) -> _Opened:
-    formats = {name: _sample_formats(listing, config.col_name) for name, listing in found.items()}
-    for name, kinds in formats.items():
-        if kinds & set(IN_PLACE) and kinds & {Format.TEXT, Format.JSON}:
-            found[name] = listings.without_raw_text(found[name])
-            formats[name] = kinds - {Format.TEXT, Format.JSON}
-    manifests = manifests_of(
-        {
-            listing.folder / parent
-            for listing in found.values()
-            for parent in {
-                e.name.rpartition("/")[0] for e in listing.entries if e.name.endswith(".arrow")
-            }
-        }
-    )
-    vocabulary = _vocabulary(config, model, manifests, set().union(*formats.values()))
+def _open_documents(config: Config, paths: _Paths, model: Vocabulary, cache: Cache) -> _Opened:
+    found = {name: survey(path, config, name is None, cache) for name, path in paths.items()}
+    prepared = {manifest for each in found.values() for manifest in each.manifests}
+    manifests = sorted(prepared, key=lambda manifest: manifest.folder)
+    formats = {kind for each in found.values() for kind in each.formats}
+    vocabulary = _vocabulary(config, model, manifests, formats)
     if not found:
         return {}, vocabulary, {}, manifests
     if vocabulary.eos is None:
@@ -129,14 +116,14 @@ def _open_documents(
     delimiters = Delimiters(vocabulary.eos, vocabulary.bos, config.strip_tokens)
     reading = Reading(delimiters, config.col_name, config.token_dtype)
     tapes: dict[str | None, Source] = {}
-    for name, listing in found.items():
-        tokenizer = vocabulary.tokenizer if formats[name] - set(IN_PLACE) else None
-        folder, indexed = indexed_files(listing, reading, tokenizer, cache)
-        tape = Tape(listing, folder, indexed, delimiters, config.seq_length, config.seed)
+    for name, each in found.items():
+        tokenizer = vocabulary.tokenizer if each.formats - set(IN_PLACE) else None
+        catalog = open_catalog(each, reading, tokenizer, cache)
+        tape = Tape(each.given, catalog, delimiters, config.seq_length, config.seed)
         if tape.tokens == 0:
-            raise UserError(f"{tape.contents.path} holds no tokens. Check the path.")
+            raise UserError(f"{tape.path} holds no tokens. Check the path.")
         tapes[name] = tape
-    reads_text = any(formats[name] & set(TEXT_FORMATS) for name in found if name is not None)
+    reads_text = any(found[name].formats & set(TEXT_FORMATS) for name in found if name is not None)
     cutting = {
         "tokenizer_path": vocabulary.tokenizer.digest
         if vocabulary.tokenizer and reads_text
@@ -146,12 +133,6 @@ def _open_documents(
         "strip_tokens": sorted(set(delimiters.strip)),
     }
     return tapes, vocabulary, cutting, manifests
-
-
-def _sample_formats(listing: Listing, column: str | None) -> set[Format]:
-    """The formats of one file per suffix, which spares opening them all at every start."""
-    samples = {text.plain_suffix(e.name): e for e in sorted(listing.entries, key=lambda e: e.size)}
-    return {detect(listing.path(entry), column) for entry in samples.values()} - {Format.EMPTY}
 
 
 def _vocabulary(
@@ -171,9 +152,13 @@ def _vocabulary(
     return _stopping_at(replace(chosen, eos=eos, bos=bos), eos)
 
 
-def _open_conversations(
-    config: Config, found: dict[str | None, Listing], model: Vocabulary, cache: Cache
-) -> _Opened:
+def _open_conversations(config: Config, paths: _Paths, model: Vocabulary, cache: Cache) -> _Opened:
+    found = {
+        name: listings.list_files(path, config.file_type, name is None, cache.own_folders)
+        for name, path in paths.items()
+    }
+    for line in itertools.chain.from_iterable(listing.left_out for listing in found.values()):
+        console.say(line)
     vocabulary = with_tokenizer(model, config.tokenizer_path)
     if vocabulary.tokenizer is None:
         vocabulary = _of_tokenizer(load_tokenizer(BYTES))

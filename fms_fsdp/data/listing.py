@@ -1,8 +1,10 @@
 """Which files under a path are data."""
 
+import itertools
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +29,7 @@ _STRAY = re.compile(
     re.IGNORECASE,
 )
 _SKIPPED_FOLDERS = ("meta", "__MACOSX", "__pycache__")
+_IN_A_RUN = ("run.json", "config.yaml")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE)
@@ -45,13 +48,20 @@ class Listing:
     given: Path  # the file or folder that the user named
     folder: Path
     entries: list[Entry]
+    left_out: list[str]  # what to tell the user, a line per reason
 
     def path(self, entry: Entry) -> Path:
         return self.folder / entry.name
 
 
-def list_files(path: Path, file_type: FileType, held_out: bool | None = False) -> Listing:
-    """The data at `path`, by name. Of a folder with splits, only the training or held-out one."""
+def list_files(
+    path: Path, file_type: FileType, held_out: bool = False, apart: tuple[str, ...] = ()
+) -> Listing:
+    """The data at `path`, by name, outside the real paths in `apart`.
+
+    Of a folder with splits, only the training or the held-out one.
+    """
+    left_out: list[str] = []
     path = Path(os.path.abspath(path))
     if not path.exists() and Path(f"{path}.bin").exists():
         path = Path(f"{path}.bin")  # Megatron's users pass the prefix.
@@ -63,11 +73,12 @@ def list_files(path: Path, file_type: FileType, held_out: bool | None = False) -
             if file_type is not FileType.AUTO and path.suffix.lower() not in _SUFFIXES[file_type]:
                 raise UserError(f"{path} is not of --file_type={file_type}. Drop that flag.")
         elif path.is_dir():
-            folder, names = path, _data_names(path, file_type)
-            names = names if held_out is None else _one_split(path, names, held_out)
+            folder, (every, left_out) = path, _data_names(path, file_type, apart)
+            names = _one_split(every, held_out)
+            left_out += _leaving_out(path, sorted(set(every) - set(names)), "of another split")
         else:
             raise UserError(f"The data path {path} is no file or folder. Check the path.")
-        return Listing(path, folder, [_entry(f"{folder}/{name}", name) for name in names])
+        return Listing(path, folder, [_entry(f"{folder}/{name}", name) for name in names], left_out)
     except OSError as error:
         raise UserError(f"Cannot list the data: {describe_os_error(error)}.") from None
 
@@ -75,12 +86,28 @@ def list_files(path: Path, file_type: FileType, held_out: bool | None = False) -
 def without_raw_text(listing: Listing) -> Listing:
     """For a folder of token files, beside which their source text often lies."""
     raw = {e.name for e in listing.entries if text.plain_suffix(e.name) in _TEXT_SUFFIXES}
-    _say_left_out(listing.folder, sorted(raw), "text beside files of tokens")
-    return replace(listing, entries=[entry for entry in listing.entries if entry.name not in raw])
+    kept = [entry for entry in listing.entries if entry.name not in raw]
+    lines = _leaving_out(listing.folder, sorted(raw), "text beside files of tokens")
+    return replace(listing, entries=kept, left_out=listing.left_out + lines)
 
 
 def has_ibm_datasets(path: Path) -> bool:
-    return any(next(path.glob(pattern), None) for pattern in ("dataset=*/", "*=*/dataset=*/"))
+    outer = _partitions(path)
+    inner = (name for partition in outer for name in _partitions(path / partition))
+    return any(name.startswith("dataset=") for name in itertools.chain(outer, inner))
+
+
+def may_hold_data(folder: str) -> bool:
+    """Whether a sub-folder is read. A run's folder is not: its metrics look like data."""
+    name = os.path.basename(folder)
+    is_run = all(os.path.exists(f"{folder}/{file}") for file in _IN_A_RUN)
+    return not (name.startswith(".") or name in _SKIPPED_FOLDERS or is_run)
+
+
+def _partitions(folder: Path) -> list[str]:
+    with suppress(OSError), os.scandir(folder) as scan:
+        return [child.name for child in scan if "=" in child.name and child.is_dir()]
+    return []
 
 
 def _entry(path: str, name: str) -> Entry:
@@ -91,11 +118,13 @@ def _entry(path: str, name: str) -> Entry:
     return Entry(name, status.st_size, status.st_mtime_ns, changed)
 
 
-def _data_names(folder: Path, file_type: FileType) -> list[str]:
+def _data_names(
+    folder: Path, file_type: FileType, apart: tuple[str, ...]
+) -> tuple[list[str], list[str]]:
     names: list[str] = []
     others: list[str] = []
     strays: list[str] = []
-    for name in sorted(_walk(folder, "", set())):
+    for name in sorted(_walk(folder, "", set(apart))):
         is_data = text.plain_suffix(name) in _SUFFIXES[file_type]
         own_name = name.rpartition("/")[2]
         if own_name.startswith(".") or _STRAY.fullmatch(own_name):
@@ -107,9 +136,8 @@ def _data_names(folder: Path, file_type: FileType) -> list[str]:
             f"{folder} holds no data: no file in it ends in {', '.join(_SUFFIXES[file_type])}. "
             "Check the path and --file_type."
         )
-    _say_left_out(folder, strays, "hidden, or no data")
-    _say_left_out(folder, others, f"not of --file_type={file_type}")
-    return names
+    lines = _leaving_out(folder, strays, "hidden, or no data")
+    return names, lines + _leaving_out(folder, others, f"not of --file_type={file_type}")
 
 
 def _walk(folder: Path, prefix: str, visited: set[str]) -> Iterator[str]:
@@ -127,26 +155,22 @@ def _walk(folder: Path, prefix: str, visited: set[str]) -> Iterator[str]:
     for child in children:
         if child.name.startswith(".") or not child.is_dir():
             yield prefix + child.name
-        elif child.name not in _SKIPPED_FOLDERS:
+        elif may_hold_data(child.path):
             yield from _walk(Path(child.path), f"{prefix}{child.name}/", visited)
 
 
-def _one_split(folder: Path, names: list[str], held_out: bool) -> list[str]:
+def _one_split(names: list[str], held_out: bool) -> list[str]:
     if not _TRAIN.search("\n".join(names)):
         return names
     validation = [name for name in names if _VALIDATION.search(name)]
     test = [name for name in names if _TEST.search(name) and not _TRAIN.search(name)]
     if held_out:
-        if not (validation or test):
-            return names
-        kept = validation or test
-    else:
-        kept = sorted(set(names) - {*validation, *test}) or names
-    _say_left_out(folder, sorted(set(names) - set(kept)), "of another split")
-    return kept
+        return validation or test or names
+    return sorted(set(names) - {*validation, *test}) or names
 
 
-def _say_left_out(folder: Path, names: list[str], reason: str) -> None:
-    if names:
-        more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
-        console.say(f"In {folder}, leaving out {console.printable(names[0])}{more}: {reason}.")
+def _leaving_out(folder: Path, names: list[str], reason: str) -> list[str]:
+    if not names:
+        return []
+    more = f" and {len(names) - 1:,} more" if len(names) > 1 else ""
+    return [f"In {folder}, leaving out {console.printable(names[0])}{more}: {reason}."]

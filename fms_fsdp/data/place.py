@@ -5,6 +5,7 @@ from typing import Any
 
 from fms_fsdp.config.values import Interval
 from fms_fsdp.data.order import Phase
+from fms_fsdp.data.source import Checksums
 from fms_fsdp.errors import UserError
 
 NEW_STAGE = (
@@ -20,10 +21,13 @@ class Place:
     phases: list[Phase]
     # Every source that the run has read: its path, and its files' names and checksums.
     paths: dict[str, str]
-    files: dict[str, list[tuple[str, str]]]
+    files: dict[str, Checksums]
 
     def to_json(self) -> dict[str, Any]:
-        return vars(self) | {"phases": [asdict(phase) for phase in self.phases]}
+        return vars(self) | {
+            "phases": [asdict(phase) for phase in self.phases],
+            "files": {name: files.pairs() for name, files in self.files.items()},
+        }
 
     @staticmethod
     def from_json(record: dict[str, Any]) -> "Place":
@@ -31,7 +35,7 @@ class Place:
             Phase(**phase | {"skips": tuple(Interval(**skip) for skip in phase["skips"])})
             for phase in record["phases"]
         ]
-        files = {name: [(f, d) for f, d in rows] for name, rows in record["files"].items()}
+        files = {name: Checksums.of(pairs) for name, pairs in record["files"].items()}
         return Place(record["cutting"], phases, record["paths"], files)
 
 
@@ -46,13 +50,13 @@ def reconcile(saved: Place, now: Place) -> Place:
                 f"--{name} changed{change}, which cuts the data into other rows, so the run's "
                 f"place in it would be lost. {NEW_STAGE}"
             )
-    gone = {_contents(files): name for name, files in saved.files.items() if name not in now.files}
+    gone = {files.contents: name for name, files in saved.files.items() if name not in now.files}
     renamed = {}
     for name, files in now.files.items():
         if name in saved.files:
             check_same(saved.files[name], files, now.paths[name])
-        elif _contents(files) in gone:
-            renamed[gone.pop(_contents(files))] = name
+        elif files.contents in gone:
+            renamed[gone.pop(files.contents)] = name
 
     def rename(by_name: dict[str, Any]) -> dict[str, Any]:
         return {renamed.get(name, name): value for name, value in by_name.items()}
@@ -67,14 +71,10 @@ def reconcile(saved: Place, now: Place) -> Place:
 _DIGESTS = ("tokenizer_path", "chat_template")
 
 
-def _contents(files: list[tuple[str, str]]) -> tuple[str, ...]:
-    return tuple(digest for _, digest in files)
-
-
-def check_same(saved: list[tuple[str, str]], now: list[tuple[str, str]], path: str) -> None:
-    if _contents(saved) == _contents(now):
+def check_same(saved: Checksums, now: Checksums, path: str) -> None:
+    if saved.contents == now.contents:
         return
-    before, after = dict(saved), dict(now)
+    before, after = dict(saved.pairs()), dict(now.pairs())
     changes = [f"{name} is missing" for name in before if name not in after]
     changes += [f"{name} is new" for name in after if name not in before]
     changes += [

@@ -1,8 +1,10 @@
 """What a user should know about the data before a run: its table, its oddities, its faults."""
 
-from collections import defaultdict
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from fms_fsdp.data.chat.packs import Packs
 from fms_fsdp.data.corpus import WHOLE, Corpus
@@ -41,8 +43,8 @@ def describe(corpus: Corpus, stream: Stream, vocab_size: int) -> None:
     )
     for tape in _all_sources(corpus):
         if isinstance(tape, Tape):
-            documents = sum(file.summary.empty for file in tape.files)
-            files = sum(file.summary.tokens == 0 for file in tape.files)
+            table = tape.catalog.table
+            documents, files = table["empty"].sum(), (table["tokens"] == 0).sum()
             if documents or files:
                 left_out = f"{documents:,} empty document(s), {files:,} empty file(s)"
                 console.say(f"  {console.printable(str(tape.path))}: left out {left_out}")
@@ -116,9 +118,8 @@ def _warnings(corpus: Corpus, vocab_size: int) -> Iterator[str]:
     prepared = {manifest.folder for manifest in corpus.manifests}
     for source in _all_sources(corpus):
         if isinstance(source, Tape):
-            yield from _delimiter_warnings(
-                source, bool(prepared & {source.folder, source.folder.parent})
-            )
+            if prepared.isdisjoint((source.catalog.folder, source.catalog.folder.parent)):
+                yield from _delimiter_warnings(source)
         elif isinstance(source, Packs):
             yield from (f"Left out {line}." for line in source.left_out)
         elif isinstance(source, Counting):
@@ -126,29 +127,28 @@ def _warnings(corpus: Corpus, vocab_size: int) -> Iterator[str]:
     yield from _duplicate_warnings(corpus)
 
 
-def _delimiter_warnings(tape: Tape, is_prepared: bool) -> Iterator[str]:
-    where, delimiters = tape.contents.path, tape.delimiters
-    text_formats = {kind.name for kind in TEXT_FORMATS}
-    files = [f for f in tape.files if f.summary.tokens and f.summary.format not in text_formats]
-    if not files or is_prepared:
-        return
-    if narrow := next((file for file in files if file.summary.too_narrow), None):
+def _delimiter_warnings(tape: Tape) -> Iterator[str]:
+    where, delimiters, table = tape.contents.path, tape.delimiters, tape.catalog.table
+    is_text = np.isin(table["format"], [kind.name.encode() for kind in TEXT_FORMATS])
+    judged = (table["tokens"] > 0) & ~is_text
+    if (narrow := judged & table["too_narrow"]).any():
         yield (
-            f"Every other token of {narrow.entry.name} is near 0, so its token width is wrong. "
-            "Try --token_dtype=uint32."
+            f"Every other token of {tape.contents.files.name(int(narrow.argmax()))} is near 0, so "
+            "its token width is wrong. Try --token_dtype=uint32."
         )
         return
-    if doubled := sum(file.summary.doubled for file in files):
+    if doubled := table["doubled"][judged].sum():
         yield f"{where}: {doubled:,} document(s) have a doubled delimiter in the files."
-    flat = [file for file in files if file.summary.format == Format.FLAT.name]
-    if flat and not any(file.summary.delimited for file in flat):
+    flat = judged & (table["format"] == Format.FLAT.name.encode())
+    if flat.any() and not table["delimited"][flat].any():
         yield (
             f"{where}: the delimiter {delimiters.eos} is absent, so each file is one document. "
             "Check --eos_token."
         )
-    ends = {"end": {file.summary.usual_last for file in files if file.summary.documents >= 3}}
+    judged &= table["documents"] >= 3
+    ends = {"end": set(table["usual_last"][judged].tolist())}
     if delimiters.bos is not None:
-        ends["start"] = {file.summary.usual_first for file in files if file.summary.documents >= 3}
+        ends["start"] = set(table["usual_first"][judged].tolist())
     for side, usual in ends.items():
         if len(usual) == 1 and (token := usual.pop()) not in (-1, *delimiters.all):
             yield (
@@ -159,12 +159,15 @@ def _delimiter_warnings(tape: Tape, is_prepared: bool) -> Iterator[str]:
 
 
 def _duplicate_warnings(corpus: Corpus) -> Iterator[str]:
-    by_digest = defaultdict(list)
-    for source in _all_sources(corpus):
-        suffix = " (held out)" if source is corpus.held_out else ""
-        for name, digest in source.contents.files:
-            by_digest[digest].append(name + suffix)
-    copies = [names for names in by_digest.values() if len(names) > 1]
-    if copies:
-        more = f", as do {len(copies) - 1:,} more sets of files" if len(copies) > 1 else ""
-        yield f"{' and '.join(copies[0][:2])} have the same contents{more}."
+    sources = _all_sources(corpus)
+    digests = np.concatenate([source.contents.files.digests for source in sources])
+    digests.sort()
+    repeated = list(dict.fromkeys(digests[1:][digests[1:] == digests[:-1]].tolist()))
+    if repeated:
+        names = [
+            os.fsdecode(name) + " (held out)" * (source is corpus.held_out)
+            for source in sources
+            for name in source.contents.files.names[source.contents.files.digests == repeated[0]]
+        ]
+        more = f", as do {len(repeated) - 1:,} more sets of files" if len(repeated) > 1 else ""
+        yield f"{' and '.join(names[:2])} have the same contents{more}."

@@ -1,5 +1,7 @@
 """What the order needs from a dataset: row k, for any k."""
 
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Protocol
@@ -15,12 +17,37 @@ class Row:
     files: list[str]
 
 
+@dataclass(frozen=True, eq=False)
+class Checksums:
+    """A source's files in order, as arrays of bytes: there can be 100,000 on every rank."""
+
+    names: np.ndarray
+    digests: np.ndarray
+
+    @staticmethod
+    def of(pairs: Sequence[Sequence[str]]) -> "Checksums":
+        names, digests = ([os.fsencode(pair[side]) for pair in pairs] for side in (0, 1))
+        return Checksums(np.array(names, bytes), np.array(digests, bytes))
+
+    def pairs(self) -> list[tuple[str, str]]:
+        names, digests = (map(os.fsdecode, side.tolist()) for side in (self.names, self.digests))
+        return list(zip(names, digests, strict=True))
+
+    def name(self, number: int) -> str:
+        return os.fsdecode(self.names[number])
+
+    @property
+    def contents(self) -> bytes:
+        """The same for the same files under other names."""
+        return self.digests.tobytes()
+
+
 @dataclass(frozen=True)
 class Contents:
-    """What a source holds. `files` pairs each name with a checksum."""
+    """What a source holds."""
 
     path: str
-    files: list[tuple[str, str]]
+    files: Checksums
     documents: int
     tokens: int
     largest_token: int
@@ -53,7 +80,7 @@ class Counting:
 
     @property
     def contents(self) -> Contents:
-        return Contents("synthetic", [], 1, self.vocab, self.vocab - 1, "synthetic")
+        return Contents("synthetic", Checksums.of([]), 1, self.vocab, self.vocab - 1, "synthetic")
 
     @property
     def rows_per_epoch(self) -> Fraction:

@@ -1,6 +1,5 @@
 """A pretraining source: all its documents as one cyclic tape, cut into rows."""
 
-import bisect
 import functools
 import itertools
 import os
@@ -12,11 +11,10 @@ from pathlib import Path
 import numpy as np
 
 from fms_fsdp.data import index
-from fms_fsdp.data.cache import IndexedFile
+from fms_fsdp.data.catalog import Catalog
 from fms_fsdp.data.formats.documents import Delimiters
-from fms_fsdp.data.listing import Listing
 from fms_fsdp.data.shuffle import permute_by_blocks
-from fms_fsdp.data.source import Contents, Row
+from fms_fsdp.data.source import Checksums, Contents, Row
 from fms_fsdp.errors import UserError, describe_os_error
 from fms_fsdp.model.targets import IGNORE
 from fms_fsdp.runtime.files import retrying
@@ -24,31 +22,24 @@ from fms_fsdp.runtime.files import retrying
 
 class Tape:
     def __init__(
-        self,
-        listing: Listing,
-        cache_folder: Path,
-        files: list[IndexedFile],
-        delimiters: Delimiters,
-        length: int,
-        seed: int,
+        self, path: Path, catalog: Catalog, delimiters: Delimiters, length: int, seed: int
     ) -> None:
-        self.path, self.folder = listing.given, listing.folder
-        self.cache_folder, self.files = cache_folder, files
+        self.path, self.catalog = path, catalog
         self.delimiters, self.length, self.seed = delimiters, length, seed
-        self._file_starts = [0, *itertools.accumulate(file.summary.tokens for file in files)]
-        self.tokens = self._file_starts[-1]
+        self._file_starts = np.concatenate(([0], catalog.table["tokens"].cumsum()))
+        self.tokens = int(self._file_starts[-1])
         self.rows_per_epoch = Fraction(self.tokens, length)
 
     @functools.cached_property
     def contents(self) -> Contents:
-        largest = max(self.files, key=lambda file: file.summary.largest)
+        table = self.catalog.table
         return Contents(
             path=str(self.path),
-            files=[(file.entry.name, file.summary.digest) for file in self.files],
-            documents=sum(file.summary.documents for file in self.files),
+            files=Checksums(table["name"], table["digest"]),
+            documents=int(table["documents"].sum()),
             tokens=self.tokens,
-            largest_token=largest.summary.largest,
-            file_of_largest=str(self.folder / largest.entry.name),
+            largest_token=int(table["largest"].max()),
+            file_of_largest=self.catalog.path(int(table["largest"].argmax())),
         )
 
     def row(self, index: int) -> Row:
@@ -73,18 +64,17 @@ class Tape:
         filled = 0
         while filled < len(tokens):
             place = (span * self.length + filled) % self.tokens
-            number = bisect.bisect_right(self._file_starts, place) - 1
-            file = self.files[number]
-            names.append(f"{self.folder}/{file.entry.name}")
+            number = int(self._file_starts.searchsorted(place, "right")) - 1
             try:
-                opened = _open(names[-1], self.cache_folder, file)
-                place -= self._file_starts[number]
+                opened = _open(self.catalog, number)
+                names.append(opened.path)
+                place -= int(self._file_starts[number])
                 filled = opened.read(place, self.delimiters, tokens, filled, starts)
             except OSError as error:
                 _open.cache_clear()  # A stale handle stays stale.
                 raise UserError(
-                    f"Cannot read {names[-1]}: {describe_os_error(error)}. The data and "
-                    "--cache_dir must stay in place, where every node sees them."
+                    f"Cannot read {self.catalog.path(number)}: {describe_os_error(error)}. The "
+                    "data and --cache_dir must stay in place, where every node sees them."
                 ) from None
         starts = [start for start in starts if start < self.length]
         return Row(tokens[:-1], tokens[1:].copy(), starts, list(dict.fromkeys(names)))
@@ -107,14 +97,15 @@ def span_of_row(index: int, tokens: int, length: int, seed: int) -> int:
 class _OpenFile:
     """Reads with pread, which turns a network file system's fault into an exception."""
 
-    def __init__(self, path: str, cache_folder: Path, file: IndexedFile) -> None:
-        self._path, self._summary = path, file.summary
+    def __init__(self, catalog: Catalog, number: int) -> None:
+        file = catalog.file(number)
+        self.path, self._summary = catalog.path(number), file.summary
         self._dtype = np.dtype(file.summary.dtype)
         self._stamp = file.entry.size, file.entry.modified
-        target = cache_folder / f"{file.key}.idx"
+        target = catalog.cache_folder / f"{file.key}.idx"
         self._index = self._descriptor(target)
         self._data = self._descriptor(
-            index.converted_path(target) if file.summary.converted else path
+            index.converted_path(target) if file.summary.converted else self.path
         )
         pairs, pages = file.summary.documents + 1, -(-file.summary.documents // index.PAGE)
         self._page_starts = _pread(self._index, np.dtype("<i8"), 2 * pairs, pages)
@@ -150,8 +141,8 @@ class _OpenFile:
             return
         status = os.fstat(self._data)
         if (status.st_size, status.st_mtime_ns) != self._stamp:
-            if index.source_digest(Path(self._path)) != self._summary.digest:
-                raise UserError(f"{self._path} changed during the run. Put the original back.")
+            if index.source_digest(Path(self.path)) != self._summary.digest:
+                raise UserError(f"{self.path} changed during the run. Put the original back.")
             self._stamp = status.st_size, status.st_mtime_ns
 
     def _descriptor(self, path: Path | str) -> int:

@@ -21,7 +21,7 @@ def path_for(layout: Layout, shape: Shape | None) -> Path:
         config.seq_length,
         config.task,
     )
-    return (config.cache_dir or files.default_cache()) / "compiled" / f"{key}.bin"
+    return (config.cache_dir or files.default_cache()) / files.COMPILED_CACHE / f"{key}.bin"
 
 
 def restore(path: Path) -> None:

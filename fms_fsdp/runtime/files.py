@@ -18,6 +18,9 @@ from fms_fsdp.errors import UserError
 
 T = TypeVar("T")
 
+# The folder of compiled kernels, in --cache_dir.
+COMPILED_CACHE = "compiled"
+
 # What a network file system answers while a server fails over.
 _PASSING = (
     errno.EIO,

@@ -81,7 +81,7 @@ def test_every_format_gives_the_same_rows(name):
         assert row.document_starts == sorted({0, *np.flatnonzero(row.tokens == BOS)})
     in_place = name.lower().endswith((".bin", ".npy", "ibm.arrow", "ed.arrow"))
     in_place &= "compressed" not in name
-    assert ours.files[0].summary.converted != in_place
+    assert ours.catalog.file(0).summary.converted != in_place
 
 
 TEXTS = ["Line one\u2028still one", "naïve 😀 <|endoftext|>", "third"]

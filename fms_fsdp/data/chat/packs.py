@@ -21,7 +21,7 @@ from fms_fsdp.data.chat.shapes import ASSISTANT, Conversation, Tokenized, Unknow
 from fms_fsdp.data.chat.template import ChatTemplate
 from fms_fsdp.data.listing import Listing
 from fms_fsdp.data.shuffle import permute
-from fms_fsdp.data.source import Contents, Row
+from fms_fsdp.data.source import Checksums, Contents, Row
 from fms_fsdp.data.tokenizer import Tokenizer
 from fms_fsdp.errors import UserError, describe_os_error
 from fms_fsdp.model.targets import IGNORE
@@ -66,7 +66,7 @@ class Packs:
                 tokens[at : at + length] = ids
                 labels[at : at + length - 1] = np.where(marked[1:] >= _TARGET, ids[1:], IGNORE)
                 starts.append(at + length)  # The padding at the end is a document of its own.
-                names.append(self.contents.files[number][0])
+                names.append(self.contents.files.name(number))
         starts = [start for start in starts if start < self.length]
         return Row(tokens, labels, starts, list(dict.fromkeys(names)))
 
@@ -96,7 +96,7 @@ def open_packs(
                 )
     summary = json.loads(needed[-1].read_text())
     contents = summary.pop("contents")
-    contents["files"] = [tuple(pair) for pair in contents["files"]]
+    contents["files"] = Checksums.of(contents["files"])
     return Packs(Contents(**contents), folder, length, seed, **summary)
 
 
@@ -136,15 +136,17 @@ def _build(
     with files.replacing(folder / "packs.npz") as file:
         members = table[list(itertools.chain.from_iterable(packs))]
         np.savez(file, members=members, edges=np.cumsum([0, *map(len, packs)]))
+    checksums = [(e.name, files.file_digest(listing.path(e))) for e in listing.entries]
     contents = Contents(
         path=str(listing.given),
-        files=[(e.name, files.file_digest(listing.path(e))) for e in listing.entries],
+        files=Checksums.of(checksums),
         documents=len(table),
         tokens=int(table[:, 1].sum()),
         largest_token=largest[0],
         file_of_largest=largest[1],
     )
-    return {"contents": vars(contents), "rows": len(packs), "left_out": left_out}
+    stored = vars(contents) | {"files": checksums}
+    return {"contents": stored, "rows": len(packs), "left_out": left_out}
 
 
 def _write_tokens(

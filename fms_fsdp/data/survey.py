@@ -1,0 +1,130 @@
+"""What lies at a data path, remembered for as long as nothing there changes.
+
+A start on known data costs one `stat` per file, which is the least that sees an edit in place. No
+file is opened, and nothing is sorted, parsed or kept per file.
+"""
+
+import functools
+import itertools
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from fms_fsdp.config.flags import Config
+from fms_fsdp.data import listing as listings
+from fms_fsdp.data.cache import Cache
+from fms_fsdp.data.formats import text
+from fms_fsdp.data.formats.detect import IN_PLACE, Format, detect
+from fms_fsdp.data.listing import Listing
+from fms_fsdp.data.prepared import MANIFEST, Prepared, manifests_of
+from fms_fsdp.runtime import console, files
+from fms_fsdp.version import VERSION
+
+_FILES_AT_A_TIME, _THREADS = 256, 32
+# A local `stat` takes microseconds, which threads only slow. A network's takes a round trip.
+_SLOW_STAT_SECONDS = 1e-4
+
+
+@dataclass(frozen=True)
+class Survey:
+    given: Path
+    folder: Path
+    formats: set[Format]
+    manifests: list[Prepared]
+    listing: Callable[[], Listing]
+    identity: str  # of the path, and of the flags that choose among its files
+    stamp: str | None  # changes with any file; None where nothing is remembered
+
+
+def survey(path: Path, config: Config, held_out: bool, cache: Cache) -> Survey:
+    path = Path(os.path.abspath(path))
+    identity = files.digest_of(path, config.file_type, config.col_name, held_out)
+    look = functools.cache(lambda: _look(path, config, held_out, cache))
+    # Taken before the files are read, so that a change meanwhile shows at the next start.
+    stamp = _stamp_of_folder(path, cache)
+    memo = cache.memo(stamp, identity)
+    if (record := memo.read()) is None:
+        memo.write(record := json.dumps(_facts(*look())).encode())
+    facts = json.loads(record)
+    for line in facts["left_out"]:
+        console.say(line)
+    return Survey(
+        Path(facts["given"]),
+        Path(facts["folder"]),
+        {Format[name] for name in facts["formats"]},
+        [Prepared(**each | {"folder": Path(each["folder"])}) for each in facts["manifests"]],
+        lambda: look()[0],
+        identity,
+        stamp,
+    )
+
+
+def _look(path: Path, config: Config, held_out: bool, cache: Cache) -> tuple[Listing, set[Format]]:
+    listing = listings.list_files(path, config.file_type, held_out, cache.own_folders)
+    # One file per suffix, which spares opening them all.
+    samples = {text.plain_suffix(e.name): e for e in sorted(listing.entries, key=lambda e: e.size)}
+    formats = {detect(listing.path(entry), config.col_name) for entry in samples.values()}
+    if formats & set(IN_PLACE) and formats & {Format.TEXT, Format.JSON}:
+        listing, formats = listings.without_raw_text(listing), formats - {Format.TEXT, Format.JSON}
+    return listing, formats - {Format.EMPTY}
+
+
+def _facts(listing: Listing, formats: set[Format]) -> dict[str, Any]:
+    parents = {e.name.rpartition("/")[0] for e in listing.entries if e.name.endswith(".arrow")}
+    manifests = manifests_of({listing.folder / parent for parent in parents})
+    return {
+        "given": str(listing.given),
+        "folder": str(listing.folder),
+        "formats": sorted(kind.name for kind in formats),
+        "manifests": [vars(each) | {"folder": str(each.folder)} for each in manifests],
+        "left_out": listing.left_out,
+    }
+
+
+def _stamp_of_folder(folder: Path, cache: Cache) -> str | None:
+    """None for a single file, and for a folder that cannot be read: listing it will say why."""
+    digest = xxhash.xxh3_128(VERSION.encode())  # Another release may take other files for data.
+    below = _paths_below(str(folder), set(cache.own_folders))
+    paths = itertools.chain([str(folder.parent / MANIFEST)], below)
+    with ThreadPoolExecutor(_THREADS) as threads, suppress(OSError):
+        is_slow = False
+        while some := list(itertools.islice(paths, _FILES_AT_A_TIME)):
+            started = time.perf_counter()
+            stamps = threads.map(_stamp, some) if is_slow else map(_stamp, some)
+            digest.update(os.fsencode("\0".join(stamps) + "\0"))
+            is_slow |= time.perf_counter() - started > _SLOW_STAT_SECONDS * len(some)
+        return digest.hexdigest()
+    return None
+
+
+def _paths_below(folder: str, visited: set[str]) -> Iterator[str]:
+    """Every file that a listing could name, without the cost of their order."""
+    real = os.path.realpath(folder)
+    if real in visited:
+        return
+    visited.add(real)
+    inner = []
+    with os.scandir(folder) as scan:
+        for child in scan:
+            if child.is_dir():
+                inner.append(child.path)
+            else:
+                yield child.path
+    for path in filter(listings.may_hold_data, sorted(inner)):
+        yield from _paths_below(path, visited)
+
+
+def _stamp(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:
+        return path
+    return f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
