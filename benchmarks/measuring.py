@@ -11,11 +11,8 @@ import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
-
-import psutil
 
 from fms_fsdp.runtime import host
 
@@ -49,27 +46,12 @@ def command_line(command: str, flags: dict[str, Any], ranks: int = 1) -> list[st
     return [sys.executable, *(launcher if ranks > 1 else []), "-m", "fms_fsdp", command, *words]
 
 
-def trainer_records(
-    flags: dict[str, Any], count: int | None = None, ranks: int = 1
-) -> list[dict[str, Any]]:
-    """The metrics of a real training command, which is ended once it has written `count`."""
-    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as log:
-        metrics = Path(folder, "metrics.jsonl")
-        launch = command_line("train", flags | {"ckpt_save_path": folder}, ranks)
-        trainer = psutil.Popen(launch, stdout=log, stderr=subprocess.STDOUT)
-        try:
-            while trainer.poll() is None and (count is None or len(_lines(metrics)) < count):
-                time.sleep(0.25)
-            if trainer.returncode:
-                log.seek(0)
-                raise RuntimeError(f"The trainer failed:\n{log.read()[-3000:]}")
-        finally:
-            with suppress(psutil.NoSuchProcess):
-                processes = [trainer, *trainer.children(recursive=True)]
-                for process in processes:
-                    process.kill()
-                psutil.wait_procs(processes, timeout=30)
-        return [json.loads(line) for line in _lines(metrics)[:count]]
+def trainer_records(flags: dict[str, Any]) -> list[dict[str, Any]]:
+    """The metrics of a real training command."""
+    with tempfile.TemporaryDirectory() as folder:
+        launch = command_line("train", flags | {"ckpt_save_path": folder})
+        subprocess.run(launch, stdout=sys.stderr, check=True)
+        return [json.loads(line) for line in whole_lines(Path(folder, "metrics.jsonl"))]
 
 
 def report(result: dict[str, Any]) -> None:
@@ -82,5 +64,5 @@ def report(result: dict[str, Any]) -> None:
     print(json.dumps(machine | result, indent=1))
 
 
-def _lines(path: Path) -> list[str]:
+def whole_lines(path: Path) -> list[str]:
     return path.read_text().split("\n")[:-1] if path.exists() else []

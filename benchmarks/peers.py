@@ -1,13 +1,15 @@
 """Other projects' Llama models in a bare loop, with the optimizer and the clipping that we use."""
 
-import time
-from collections.abc import Callable
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.cases import Case
 from fms_fsdp.model.hf_config import to_entries
 from fms_fsdp.model.shape import Shape
 from fms_fsdp.runtime import host
@@ -16,19 +18,22 @@ from fms_fsdp.runtime import host
 Peer = tuple[nn.Module, list[nn.Module], Callable[[Tensor, Tensor], Tensor]]
 
 
-def run(name: str, shape: Shape, rows: int, length: int, steps: int) -> dict[str, float]:
+def laps(name: str, case: Case) -> Iterator[dict[str, float]]:
     """`name` is a key of PEERS, perhaps with ` compiled`. On a GPU, bf16 over fp32 weights."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
+    shape, (module, build) = case.shape, PEERS[name.removesuffix(" compiled")]
+    if importlib.util.find_spec(module) is None:
+        sys.exit(f"{module} is not installed: see benchmarks/requirements.txt")
     with torch.device(device):
-        model, blocks, loss_of = PEERS[name.removesuffix(" compiled")][1](shape, length)
-        batches = torch.randint(shape.vocab, (2 * steps, rows, length + 1))
+        model, blocks, loss_of = build(shape, case.length)
     assert sum(weight.numel() for weight in model.parameters()) == shape.parameters
     for block in blocks if name.endswith("compiled") else ():
         block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
-    for window in batches.split(steps):  # The first warms up.
-        started = time.perf_counter()
-        for batch in window:
+    while True:
+        for batch in torch.randint(shape.vocab, (case.steps, case.rows, case.length + 1)).to(
+            device
+        ):
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
             loss.backward()
@@ -36,9 +41,8 @@ def run(name: str, shape: Shape, rows: int, length: int, steps: int) -> dict[str
             optimizer.step()
             optimizer.zero_grad()
         assert loss.isfinite()
-    rate = steps * rows * length / (time.perf_counter() - started)
-    peak = torch.cuda.max_memory_allocated() if device == "cuda" else host.peak_resident_bytes()
-    return {"tokens_per_sec": rate, "peak_memory_bytes": peak}
+        peak = torch.cuda.max_memory_allocated() if device == "cuda" else host.peak_resident_bytes()
+        yield {"peak_memory_bytes": peak}
 
 
 def _transformers(shape: Shape, _length: int) -> Peer:

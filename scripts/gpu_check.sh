@@ -23,7 +23,7 @@ status=0
 for part; do
     case $part in
     tests) words=(pytest --quiet --numprocesses=auto --maxprocesses=6 -m "gpu or any_device") ;;
-    step) words=(benchmarks.step gpu --rounds=1) ;;
+    step) words=(benchmarks.step gpu) ;;
     *) words=(fms_fsdp plan --measure --nodes=16 "--model_variant=llama2_$part") ;;
     esac
     echo "== $part, after $SECONDS s"

@@ -35,14 +35,15 @@ def write(path, token):
 @given(st.lists(st.tuples(CHANGES, NAMES), max_size=8))
 def test_a_start_sees_every_change_since_the_last(changes):
     root = Path(tempfile.mkdtemp(dir=Path.cwd()))
-    expected = {"first.bin": 9}
+    expected = {"first.bin": [9]}
     write(root / "data/first.bin", 9)
     for token, (change, name) in enumerate([("write", "a.bin"), *changes], 10):
         path, cached = root / "data" / name, sorted(root.glob("cache/*/*/*"))
         if change == "edit" and name in expected:
+            expected[name] = [token, token]
             before = path.stat()
             with path.open("r+b") as file:
-                file.write(token.to_bytes(2, "little"))
+                file.write(2 * token.to_bytes(2, "little"))
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
         elif change == "remove":
             path.unlink(missing_ok=True)
@@ -58,12 +59,11 @@ def test_a_start_sees_every_change_since_the_last(changes):
                     content[len(content) * token // 19] ^= 1
                     file.write_bytes(content)
         else:
+            expected[name] = [token]
             write(path, token)
             if change == "link":
                 path.symlink_to(path.rename(root / f"{token}.elsewhere").absolute())
-        if change in ("write", "edit", "link"):
-            expected[name] = token
-        tokens = [t for _, first in sorted(expected.items()) for t in (first, 2)]
+        tokens = [t for _, document in sorted(expected.items()) for t in (*document, 2)]
         assert tape(root / "data", eos_token=2, cache_dir=root / "cache") == tokens
 
 

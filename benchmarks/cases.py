@@ -1,0 +1,44 @@
+"""The models and batches whose steps are timed, and the real trainer's command for them."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measuring import command_line
+from fms_fsdp.model.hf_config import to_entries
+from fms_fsdp.model.shape import VARIANTS, Shape
+
+PRODUCTS = "matrix products"
+SMALL = replace(VARIANTS["7b"], width=512, layers=4, heads=8, kv_heads=2, head_dim=64, ffn=1536)
+
+
+@dataclass(frozen=True)
+class Case:
+    shape: Shape
+    rows: int
+    length: int
+    steps: int  # in a lap
+    seconds: int  # for which each contender is timed
+    contenders: tuple[str, ...]
+
+    @property
+    def tokens_per_lap(self) -> int:
+        return self.steps * self.rows * self.length
+
+
+_CPU_CONTENDERS = ("ours", "transformers", "transformers compiled", "ibm-fms", "torchtitan")
+CASES = {
+    "cpu": Case(SMALL, 4, 512, 2, 60, _CPU_CONTENDERS),
+    "tiny": Case(VARIANTS["tiny"], 12, 64, 100, 30, ("ours", "transformers")),
+    "gpu": Case(VARIANTS["1.4b"], 4, 4096, 8, 6, ("ours", "transformers compiled", "ours float8")),
+}
+
+
+def trainer(case: Case, folder: Path, ranks: int = 1, **flags: Any) -> list[str]:
+    (folder / "config.json").write_text(json.dumps(to_entries(case.shape)))
+    flags |= {"model_variant": folder, "ckpt_save_path": folder, "use_dummy_dataset": True}
+    flags |= {"seq_length": case.length, "batch_size": case.rows, "report_interval": case.steps}
+    # A save would add a host copy of the state, which the peers' loops do not make.
+    flags |= {"checkpoint_interval": 10**6, "checkpoint_minutes": 0, "hang_timeout_minutes": 600}
+    return command_line("train", flags, ranks)
