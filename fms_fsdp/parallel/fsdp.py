@@ -5,6 +5,7 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator
 
+import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import (
@@ -19,6 +20,7 @@ from fms_fsdp.config.choices import BackwardPrefetch
 from fms_fsdp.config.flags import Config
 from fms_fsdp.errors import UserError, suggestion
 from fms_fsdp.model.llama import Decoder, Embedding, Head
+from fms_fsdp.parallel import gloo
 from fms_fsdp.parallel.precision import DTYPES
 from fms_fsdp.planning.layout import Layout
 
@@ -79,6 +81,9 @@ def shard(model: nn.Module, units: list[nn.Module], layout: Layout, mesh: Device
         warnings.filterwarnings("ignore", r".*\(FSDPEmbedding\) returned a view tensor")
     wrapped = [module for module in model.modules() if isinstance(module, FSDPModule)]
     for module in wrapped:
+        if dist.get_backend() == "gloo":
+            module.set_custom_all_gather(gloo.Gather())
+            module.set_custom_reduce_scatter(gloo.Scatter())
         if isinstance(module, Embedding):
             module.set_unshard_in_backward(False)  # A look-up's gradient needs no weights.
     if config.forward_prefetch:
