@@ -63,7 +63,3 @@ _ADVICE = {
     ),
 }
 ADVICE = {name: advice for names, advice in _ADVICE.items() for name in names.split()}
-
-
-def table() -> list[tuple[list[str], str]]:
-    return [(names.split(), advice) for names, advice in _ADVICE.items()]

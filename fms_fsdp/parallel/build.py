@@ -6,7 +6,6 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor, nn
 
-from fms_fsdp.config.choices import Precision
 from fms_fsdp.errors import UserError
 from fms_fsdp.model import init, lora
 from fms_fsdp.model.adapters import adapters_of
@@ -15,6 +14,7 @@ from fms_fsdp.parallel import blocks, fsdp
 from fms_fsdp.parallel.context import split_context
 from fms_fsdp.parallel.float8 import use_float8
 from fms_fsdp.parallel.mesh import Mesh
+from fms_fsdp.parallel.precision import DTYPES
 from fms_fsdp.parallel.tensor import split_tensors
 from fms_fsdp.planning.layout import Layout
 from fms_fsdp.runtime import console, shards
@@ -57,8 +57,7 @@ def _skeleton(construct: Callable[[], nn.Module], layout: Layout) -> nn.Module:
     with parameters_on_meta():
         model = construct()
         if isinstance(model, Llama) and (adapters := adapters_of(config, model.shape)):
-            in_bf16 = layout.job.precision is Precision.BF16
-            lora.add_adapters(model, adapters, torch.bfloat16 if in_bf16 else torch.float32)
+            lora.add_adapters(model, adapters, DTYPES[layout.job.frozen_precision])
     return model
 
 

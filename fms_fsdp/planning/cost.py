@@ -33,7 +33,7 @@ def traffic(layout: Layout, shape: Shape) -> Traffic:
         config.context_parallel_size,
         job.split.passes,
     )
-    item = item_bytes(job.precision)
+    item = job.item_bytes
     again = layout.reshards * shape.layers * shape.block_parameters
     gathers = passes * item * (shape.parameters + again) / tensor
     gradients = state_of(job, shape).trained / 4 * item_bytes(config.reduce_dtype) / tensor

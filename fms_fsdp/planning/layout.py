@@ -49,6 +49,11 @@ class Job:
         return item_bytes(self.precision)
 
     @property
+    def frozen_precision(self) -> Precision:
+        """Of the weights under LoRA's adapters."""
+        return Precision.BF16 if self.precision is Precision.BF16 else Precision.FP32
+
+    @property
     def split(self) -> Split:
         assert self.config.global_batch_size is not None
         return Split.of(self.config.global_batch_size, self.data_ranks, self.config.batch_size)

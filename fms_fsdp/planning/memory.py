@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from fms_fsdp.config.choices import BackwardPrefetch, OptimizerName, Precision
+from fms_fsdp.config.choices import BackwardPrefetch, OptimizerName
 from fms_fsdp.model.adapters import adapters_of
 from fms_fsdp.model.shape import Shape
 from fms_fsdp.planning.activations import activations
@@ -41,14 +41,10 @@ class State:
         return self.weights + self.trained + self.optimizer
 
 
-def frozen_item_bytes(job: Job) -> int:
-    return 2 if job.precision is Precision.BF16 else 4
-
-
 def state_of(job: Job, shape: Shape) -> State:
     if adapters := adapters_of(job.config, shape):
         trained = 4 * shape.layers * adapters.parameters_per_block(shape)
-        frozen = shape.parameters * frozen_item_bytes(job)
+        frozen = shape.parameters * item_bytes(job.frozen_precision)
         return State(frozen + trained, trained, 2 * trained)
     weights = 4 * shape.parameters
     one_moment = 4 * shape.layers * shape.block_parameters
@@ -178,7 +174,7 @@ class _Step:
             gradients = max(trading, self.reduced * self.trained * is_between)
         elements = self.shape.layers * self.units.block + self.tables * self.units.table
         weights = self.share * (
-            frozen_item_bytes(job) * (elements - self.trained) + 4 * self.trained
+            item_bytes(job.frozen_precision) * (elements - self.trained) + 4 * self.trained
         )
         moments = self.share * 4 * self.trained * state.optimizer / state.trained
         return Memory(weights, gradients, moments + update, saved, gathered)
