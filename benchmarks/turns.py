@@ -54,8 +54,8 @@ class Contender:
         if (laps := len(whole_lines(self._metrics))) > max(self._lap_ends, default=0):
             self._lap_ends[laps] = self._clock + max(0, self._metrics.stat().st_mtime - started)
         self._clock += (ended if pause else time.time()) - started
-        if self._process.poll() is not None:
-            self.failure = self._log.read_text()[-1500:] or "It ended early."
+        if (status := self._process.poll()) is not None:
+            self.failure = f"{self._log.read_text()[-1500:]}\nIt ended with status {status}."
 
     def needs_more(self, seconds: float) -> bool:
         ends = list(self._lap_ends.values())

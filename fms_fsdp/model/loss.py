@@ -16,6 +16,8 @@ from torch import Tensor
 
 from fms_fsdp.model.targets import IGNORE, loss_chunk_tokens
 
+_COLUMNS_AT_A_TIME = 384
+
 
 @dataclass(frozen=True)
 class VocabularyPart:
@@ -68,7 +70,7 @@ class _HeadLoss(torch.autograd.Function):
         scratch = hidden.new_empty(min(length, len(hidden)), len(weight))
         for start in range(0, len(hidden), length):
             chunk = slice(start, start + length)
-            logits = torch.mm(hidden[chunk], weight.T, out=scratch[: len(hidden) - start])
+            logits = _logits(hidden[chunk], weight, scratch[: len(hidden) - start])
             loss, logits_grad = softmax(logits, labels[chunk])
             total += loss
             if hidden_grad is not None:
@@ -87,6 +89,15 @@ class _HeadLoss(torch.autograd.Function):
         hidden_grad, weight_grad = (g if g is None else g.mul_(upstream) for g in ctx.gradients)
         del ctx.gradients
         return hidden_grad, weight_grad, None, None, None, None, None
+
+
+def _logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
+    # MKL is a fifth slower where it writes a result that is far wider than the cache.
+    is_mkl = hidden.is_cpu and hidden.dtype == torch.float32
+    columns = _COLUMNS_AT_A_TIME if is_mkl else len(weight)
+    for rows, part in zip(weight.split(columns), out.split(columns, 1), strict=True):
+        torch.mm(hidden, rows.T, out=part)
+    return out
 
 
 def _softmax(
