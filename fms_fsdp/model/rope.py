@@ -2,6 +2,7 @@
 
 import functools
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,7 +21,27 @@ def rotation(shape: Shape, positions: Tensor, dtype: torch.dtype) -> tuple[Tenso
 
 
 def rotate(heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
-    return torch.addcmul(heads * cos, heads.roll(heads.shape[-1] // 2, dims=-1), signed_sin)
+    if torch.compiler.is_compiling():
+        return torch.addcmul(heads * cos, _partners(heads), signed_sin)
+    return _Rotation.apply(heads, cos, signed_sin)
+
+
+class _Rotation(torch.autograd.Function):
+    """Its gradient is the turn back, in half the passes that autograd would take."""
+
+    @staticmethod
+    def forward(ctx: Any, heads: Tensor, cos: Tensor, signed_sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, signed_sin)
+        return (heads * cos).addcmul_(_partners(heads), signed_sin)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        cos, signed_sin = ctx.saved_tensors
+        return (upstream * cos).addcmul_(_partners(upstream), signed_sin, value=-1), None, None
+
+
+def _partners(heads: Tensor) -> Tensor:
+    return heads.roll(heads.shape[-1] // 2, dims=-1)
 
 
 @functools.cache

@@ -25,22 +25,23 @@ class AdamW:
             }
             for weight in weights
         }
+        self._own_state = {
+            weight: {kind: shards.local(tensor) for kind, tensor in state.items()}
+            for weight, state in self.state.items()
+        }
 
     def step(self, lr: float, factor: Tensor, skip: Tensor) -> None:
         """Uses `factor` times the gradients, and changes nothing if `skip`."""
         for group, weight_decay in self._groups:
             used = [weight for weight in group if weight.grad is not None]
-            steps, means, squares = (
-                [shards.local(self.state[weight][kind]) for weight in used]
-                for kind in ("step", "exp_avg", "exp_avg_sq")
-            )
+            states = [self._own_state[weight] for weight in used]
             adamw(
                 [shards.local(weight) for weight in used],
                 [shards.local(weight.grad) for weight in used if weight.grad is not None],
-                means,
-                squares,
+                [state["exp_avg"] for state in states],
+                [state["exp_avg_sq"] for state in states],
                 [],
-                steps,
+                [state["step"] for state in states],
                 fused=True,
                 grad_scale=1 / factor,
                 found_inf=skip.float(),

@@ -10,10 +10,11 @@ Region = tuple[slice, ...]
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """The elements that this rank holds, as a plain tensor that shares their memory."""
-    with torch.no_grad():
-        part = tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    if isinstance(tensor, DTensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()
     # torchao wraps a weight that it gathers in float8; the master weight lies inside.
-    return getattr(part, "_tensor", part).detach()
+    return getattr(tensor, "_tensor", tensor).detach()
 
 
 def region(tensor: torch.Tensor) -> Region:

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from fms_fsdp import load_model
-from fms_fsdp.model import attention, lora
+from fms_fsdp.model import attention, lora, rope
 from fms_fsdp.model.elementwise import RMSNorm, swiglu
 from fms_fsdp.model.loss import head_loss
 from fms_fsdp.model.sampling import Sampling, generate, pick
@@ -54,6 +54,18 @@ def test_the_norm_equals_pytorchs():
     torch.testing.assert_close(ours, plain)
     gradients = (torch.autograd.grad(y, (x, norm.weight), upstream) for y in (ours, plain))
     torch.testing.assert_close(*gradients)
+
+
+def test_the_rotation_equals_a_complex_product():
+    torch.manual_seed(0)
+    heads, upstream = torch.randn(2, 5, 3, 8, requires_grad=True), torch.randn(2, 5, 3, 8)
+    angles = torch.randn(2, 5, 1, 4)
+    cos, sin = angles.cos(), angles.sin()
+    ours = rope.rotate(heads, torch.cat((cos, cos), -1), torch.cat((-sin, sin), -1))
+    turned = torch.complex(*heads.chunk(2, -1)) * torch.complex(cos, sin)
+    plain = torch.cat((turned.real, turned.imag), -1)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, heads, upstream) for y in (ours, plain)))
 
 
 def test_swiglu_equals_its_formula():
