@@ -5,7 +5,6 @@ the same good and bad moments.
 """
 
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -34,7 +33,7 @@ class Contender:
             self._process = psutil.Popen(launch(folder), stdout=log, stderr=subprocess.STDOUT)
         if cores:
             self._process.cpu_affinity(cores)
-        self._family, self._cores = [self._process], cores or []
+        self._family = [self._process]
         self._clock = 0.0
         self._lap_ends: dict[int, float] = {}  # by the number of laps, on its own clock
 
@@ -44,7 +43,6 @@ class Contender:
         if not self.failure:
             self._family += self._process.children(recursive=True)
             self._send("suspend")
-            self._pin_ranks()
 
     def take_turn(self, pause: bool = True) -> None:
         started = time.time()
@@ -75,13 +73,6 @@ class Contender:
             self._family += self._process.children(recursive=True)
         self._send("kill")
         psutil.wait_procs(self._family, timeout=30)
-
-    def _pin_ranks(self) -> None:
-        """A core each. Left alone, two ranks that wake together can queue on one."""
-        for process in self._family[1:] if self._cores else ():
-            if rank := process.environ().get("LOCAL_RANK"):
-                for thread in process.threads():
-                    os.sched_setaffinity(thread.id, [self._cores[int(rank)]])
 
     def _send(self, action: str) -> None:
         for process in self._family:
