@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -34,23 +34,24 @@ class Contender:
         if cores:
             self._process.cpu_affinity(cores)
         self._family = [self._process]
-        self._clock = 0.0
+        self._clock = self._resumed = 0.0
         self._lap_ends: dict[int, float] = {}  # by the number of laps, on its own clock
 
     def warm_up(self) -> None:
         while not (self._lap_ends or self.failure):
-            self.take_turn(pause=False)
+            _take_turn([self], pause=False)
         if not self.failure:
             self._family += self._process.children(recursive=True)
             self._send("suspend")
 
-    def take_turn(self, pause: bool = True) -> None:
-        started = time.time()
+    def start_turn(self) -> None:
+        self._resumed = time.time()
         self._send("resume")
-        time.sleep(_TURN_SECONDS)
+
+    def end_turn(self, pause: bool) -> None:
         if pause:
             self._send("suspend")
-        ended = time.time()
+        started, ended = self._resumed, time.time()
         if (laps := len(whole_lines(self._metrics))) > max(self._lap_ends, default=0):
             self._lap_ends[laps] = self._clock + max(0, self._metrics.stat().st_mtime - started)
         self._clock += (ended if pause else time.time()) - started
@@ -80,10 +81,24 @@ class Contender:
                 getattr(process, action)()
 
 
+def _take_turn(contenders: list[Contender], pause: bool) -> None:
+    for contender in contenders:
+        contender.start_turn()
+    time.sleep(_TURN_SECONDS)
+    for contender in contenders:
+        contender.end_turn(pause)
+
+
 def take_turns(
-    launches: dict[str, Launch], seconds: float, cores: dict[str, list[int]] | None = None
+    launches: dict[str, Launch],
+    seconds: float,
+    cores: dict[str, list[int]] | None = None,
+    together: Collection[str] = (),
 ) -> dict[str, dict[str, Any]]:
-    """After a lap to warm up, each runs for `seconds`. Its rate and records, or its failure."""
+    """After a lap to warm up, each runs for `seconds`. Its rate and records, or its failure.
+
+    Those named in `together` share one turn.
+    """
     with ExitStack() as stack:
         contenders = []
         for name, launch in launches.items():
@@ -92,9 +107,12 @@ def take_turns(
             contenders.append(Contender(name, launch, folder, (cores or {}).get(name)))
             stack.callback(contenders[-1].close)
             contenders[-1].warm_up()
+        turns = [[each] for each in contenders if each.name not in together]
+        turns.append([each for each in contenders if each.name in together])
         while any(contender.needs_more(seconds) for contender in contenders):
-            for contender in [each for each in contenders if not each.failure]:
-                contender.take_turn(pause=len(contenders) > 1)
+            for turn in turns:
+                if live := [each for each in turn if not each.failure]:
+                    _take_turn(live, pause=len(live) < len(contenders))
         return {
             each.name: {"failure": each.failure}
             if each.failure
