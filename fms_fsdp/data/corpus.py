@@ -157,8 +157,8 @@ def _open_conversations(config: Config, paths: _Paths, model: Vocabulary, cache:
         name: listings.list_files(path, config.file_type, name is None, cache.own_folders)
         for name, path in paths.items()
     }
-    for line in itertools.chain.from_iterable(listing.left_out for listing in found.values()):
-        console.say(line)
+    for listing in found.values():
+        console.say(*listing.left_out)
     vocabulary = with_tokenizer(model, config.tokenizer_path)
     if vocabulary.tokenizer is None:
         vocabulary = _of_tokenizer(load_tokenizer(BYTES))

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterator
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,10 +12,14 @@ from typing import NamedTuple
 from fms_fsdp.config.choices import FileType
 from fms_fsdp.data.formats import megatron, text
 from fms_fsdp.data.formats.detect import FLAT_SUFFIXES, TABLE_SUFFIXES
+from fms_fsdp.data.prepared import MANIFEST
+from fms_fsdp.data.walk import paths_below
 from fms_fsdp.errors import UserError, describe_os_error
 from fms_fsdp.runtime import console
 from fms_fsdp.userfiles import read_json
 
+# Raise it with any change to what is listed or said here, to end the cached surveys.
+RULES_VERSION = 2
 _TEXT_SUFFIXES = (".txt", ".text", ".md", *text.JSON_SUFFIXES)
 _SUFFIXES = {
     FileType.AUTO: (*FLAT_SUFFIXES, *TABLE_SUFFIXES, *_TEXT_SUFFIXES),
@@ -28,8 +32,6 @@ _STRAY = re.compile(
     r"(metadata|state|dataset_\w+|(generation_)?config|tokenizer\w*|special_\w+)\.json",
     re.IGNORECASE,
 )
-_SKIPPED_FOLDERS = ("meta", "__MACOSX", "__pycache__")
-_IN_A_RUN = ("run.json", "config.yaml")
 _TRAIN = re.compile(r"(?<![a-z])train(ing)?(?![a-z])", re.IGNORECASE)
 _VALIDATION = re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TEST = re.compile(r"(?<![a-z])test(?![a-z])", re.IGNORECASE)
@@ -97,13 +99,6 @@ def has_ibm_datasets(path: Path) -> bool:
     return any(name.startswith("dataset=") for name in itertools.chain(outer, inner))
 
 
-def may_hold_data(folder: str) -> bool:
-    """Whether a sub-folder is read. A run's folder is not: its metrics look like data."""
-    name = os.path.basename(folder)
-    is_run = all(os.path.exists(f"{folder}/{file}") for file in _IN_A_RUN)
-    return not (name.startswith(".") or name in _SKIPPED_FOLDERS or is_run)
-
-
 def _partitions(folder: Path) -> list[str]:
     with suppress(OSError), os.scandir(folder) as scan:
         return [child.name for child in scan if "=" in child.name and child.is_dir()]
@@ -121,42 +116,43 @@ def _entry(path: str, name: str) -> Entry:
 def _data_names(
     folder: Path, file_type: FileType, apart: tuple[str, ...]
 ) -> tuple[list[str], list[str]]:
+    start = len(os.path.join(folder, ""))
+    found = {path[start:] for path in paths_below(str(folder), apart)}
+    shards, unlisted = _saved_datasets(folder, found)
     names: list[str] = []
-    others: list[str] = []
-    strays: list[str] = []
-    for name in sorted(_walk(folder, "", set(apart))):
-        is_data = text.plain_suffix(name) in _SUFFIXES[file_type]
-        own_name = name.rpartition("/")[2]
-        if own_name.startswith(".") or _STRAY.fullmatch(own_name):
-            strays.append(name)
+    by_reason = defaultdict(list)
+    for name in sorted(found | shards):
+        parent, slash, own_name = name.removesuffix("/").rpartition("/")
+        if name.endswith("/"):
+            if own_name != "meta" or f"{parent}{slash}{MANIFEST}" not in found:
+                by_reason["a hidden folder, a run's folder, or metadata"].append(name)
+        elif own_name.startswith(".") or _STRAY.fullmatch(own_name):
+            by_reason["hidden, or no data"].append(name)
+        elif name in unlisted:
+            by_reason["not among the shards that state.json names"].append(name)
         elif not _COMPANION.fullmatch(own_name):
-            (names if is_data else others).append(name)
+            is_data = text.plain_suffix(name) in _SUFFIXES[file_type]
+            (names if is_data else by_reason[f"not of --file_type={file_type}"]).append(name)
+    lines = [line for why, some in by_reason.items() for line in _leaving_out(folder, some, why)]
     if not names:
         raise UserError(
             f"{folder} holds no data: no file in it ends in {', '.join(_SUFFIXES[file_type])}. "
-            "Check the path and --file_type."
+            f"Check the path and --file_type. {' '.join(lines)}".strip()
         )
-    lines = _leaving_out(folder, strays, "hidden, or no data")
-    return names, lines + _leaving_out(folder, others, f"not of --file_type={file_type}")
+    return names, lines
 
 
-def _walk(folder: Path, prefix: str, visited: set[str]) -> Iterator[str]:
-    real = os.path.realpath(folder)
-    if real in visited:  # A link back up, or a second link to one folder.
-        return
-    visited.add(real)
-    if (folder / "dataset_info.json").exists() and (folder / "state.json").exists():
-        # `datasets` leaves the caches of its map() calls among the shards.
-        for shard in read_json(folder / "state.json").get("_data_files", []):
-            yield prefix + shard["filename"]
-        return
-    with os.scandir(folder) as scan:
-        children = sorted(scan, key=lambda child: child.name)
-    for child in children:
-        if child.name.startswith(".") or not child.is_dir():
-            yield prefix + child.name
-        elif may_hold_data(child.path):
-            yield from _walk(Path(child.path), f"{prefix}{child.name}/", visited)
+def _saved_datasets(folder: Path, names: set[str]) -> tuple[set[str], set[str]]:
+    """The shards that `datasets` saved, and the other files there, such as caches of map()."""
+    states = (name for name in names if name.rpartition("/")[2] == "state.json")
+    prefixes: tuple[str, ...] = ()
+    shards: set[str] = set()
+    for prefix in sorted(name.removesuffix("state.json") for name in states):
+        if f"{prefix}dataset_info.json" in names and not prefix.startswith(prefixes):
+            prefixes += (prefix,)
+            listed = read_json(folder / f"{prefix}state.json").get("_data_files", [])
+            shards |= {prefix + shard["filename"] for shard in listed}
+    return shards, {name for name in names - shards if name.startswith(prefixes)}
 
 
 def _one_split(names: list[str], held_out: bool) -> list[str]:

@@ -67,8 +67,7 @@ def _input_files(job: Job) -> dict[Path, int]:
     found = {}
     for path in job.inputs:
         listing = list_files(path, FileType.AUTO)
-        for line in listing.left_out:
-            console.say(line)
+        console.say(*listing.left_out)
         for entry in listing.entries:
             if not listing.path(entry).is_relative_to(job.output.absolute()):
                 found[listing.path(entry)] = entry.size

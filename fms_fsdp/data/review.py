@@ -1,6 +1,5 @@
 """What a user should know about the data before a run: its table, its oddities, its faults."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -165,9 +164,9 @@ def _duplicate_warnings(corpus: Corpus) -> Iterator[str]:
     repeated = list(dict.fromkeys(digests[1:][digests[1:] == digests[:-1]].tolist()))
     if repeated:
         names = [
-            os.fsdecode(name) + " (held out)" * (source is corpus.held_out)
+            source.contents.files.name(number) + " (held out)" * (source is corpus.held_out)
             for source in sources
-            for name in source.contents.files.names[source.contents.files.digests == repeated[0]]
+            for number in np.flatnonzero(source.contents.files.digests == repeated[0]).tolist()
         ]
         more = f", as do {len(repeated) - 1:,} more sets of files" if len(repeated) > 1 else ""
         yield f"{' and '.join(names[:2])} have the same contents{more}."

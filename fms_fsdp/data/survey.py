@@ -9,7 +9,7 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -25,6 +25,7 @@ from fms_fsdp.data.formats import text
 from fms_fsdp.data.formats.detect import IN_PLACE, Format, detect
 from fms_fsdp.data.listing import Listing
 from fms_fsdp.data.prepared import MANIFEST, Prepared, manifests_of
+from fms_fsdp.data.walk import paths_below
 from fms_fsdp.runtime import console, files
 from fms_fsdp.version import VERSION
 
@@ -54,8 +55,7 @@ def survey(path: Path, config: Config, held_out: bool, cache: Cache) -> Survey:
     if (record := memo.read()) is None:
         memo.write(record := json.dumps(_facts(*look())).encode())
     facts = json.loads(record)
-    for line in facts["left_out"]:
-        console.say(line)
+    console.say(*facts["left_out"])
     return Survey(
         Path(facts["given"]),
         Path(facts["folder"]),
@@ -91,8 +91,8 @@ def _facts(listing: Listing, formats: set[Format]) -> dict[str, Any]:
 
 def _stamp_of_folder(folder: Path, cache: Cache) -> str | None:
     """None for a single file, and for a folder that cannot be read: listing it will say why."""
-    digest = xxhash.xxh3_128(VERSION.encode())  # Another release may take other files for data.
-    below = _paths_below(str(folder), set(cache.own_folders))
+    digest = xxhash.xxh3_128(f"{VERSION} {listings.RULES_VERSION}".encode())
+    below = paths_below(str(folder), cache.own_folders)
     paths = itertools.chain([str(folder.parent / MANIFEST)], below)
     with ThreadPoolExecutor(_THREADS) as threads, suppress(OSError):
         is_slow = False
@@ -105,24 +105,9 @@ def _stamp_of_folder(folder: Path, cache: Cache) -> str | None:
     return None
 
 
-def _paths_below(folder: str, visited: set[str]) -> Iterator[str]:
-    """Every file that a listing could name, without the cost of their order."""
-    real = os.path.realpath(folder)
-    if real in visited:
-        return
-    visited.add(real)
-    inner = []
-    with os.scandir(folder) as scan:
-        for child in scan:
-            if child.is_dir():
-                inner.append(child.path)
-            else:
-                yield child.path
-    for path in filter(listings.may_hold_data, sorted(inner)):
-        yield from _paths_below(path, visited)
-
-
 def _stamp(path: str) -> str:
+    if path.endswith("/"):  # Nothing in it is read, and a run's folder changes all the time.
+        return path
     try:
         status = os.stat(path)
     except FileNotFoundError:

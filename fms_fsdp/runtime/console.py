@@ -15,10 +15,10 @@ def is_speaker() -> bool:
     return os.environ.get("RANK", "0") == "0"
 
 
-def say(message: str) -> None:
+def say(*lines: str) -> None:
     global _line_is_open
-    if is_speaker():
-        sys.stdout.write(("\r\x1b[K" if _line_is_open else "") + message + "\n")
+    if lines and is_speaker():
+        sys.stdout.write(("\r\x1b[K" if _line_is_open else "") + "\n".join(lines) + "\n")
         sys.stdout.flush()
         _line_is_open = False
 

@@ -247,6 +247,35 @@ def test_what_is_left_out_is_counted():
         assert "leaving out .DS_Store and 1 more" in output
 
 
+@pytest.mark.parametrize(
+    ("added", "named"),
+    [
+        (["old/run.json", "old/config.yaml", "old/b.txt"], "old/"),
+        (["in/meta/b.txt"], "in/meta/"),
+        ([".git/b.txt"], ".git/"),
+        (["hf/state.json", "hf/dataset_info.json", "hf/in/b.txt"], "hf/in/b.txt"),
+    ],
+)
+def test_data_in_a_folder_that_is_not_read_is_named(capsys, added, named):
+    Path("d").mkdir()
+    Path("d/a.txt").write_text("a")
+    tape("d")
+    for name in added:
+        Path("d", name).parent.mkdir(parents=True, exist_ok=True)
+        Path("d", name).write_text("{}")
+    assert tape("d") == [*b"a", 256]
+    assert f"leaving out {named}:" in capsys.readouterr().out
+    Path("d/a.txt").unlink()
+    with pytest.raises(UserError, match=f"holds no data.*leaving out {named}:"):
+        tape("d")
+
+
+def test_prepared_shards_are_read_without_a_notice():
+    Path("a.txt").write_text("a")
+    command("prepare", "a.txt", output="shards", tokenizer_path="bytes")
+    assert "leaving out" not in command("data", data_path="shards").out
+
+
 @pytest.mark.parametrize("style", ["byte-level", "sentencepiece"])
 def test_a_long_document_gets_the_ids_of_the_whole(monkeypatch, style):
     corpora.bpe_tokenizer("tok")
