@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from benchmarks.measuring import in_fresh_process, peak_growth, report, timed
+from benchmarks.measuring import flag_words, in_fresh_process, peak_growth, report, timed
 from fms_fsdp import make_config
 from fms_fsdp.data import batches
 from fms_fsdp.data.corpus import Vocabulary, open_corpus
@@ -97,7 +97,7 @@ def start_up(folder: Path, step: int) -> tuple[float, float, int]:
 def batch_command(folder: Path) -> tuple[float, int]:
     """Seconds from the launch of `fms-fsdp batch` to its end, and its peak memory."""
     flags = flags_of(folder) | {"global_batch_size": ROWS, "step": 1, "json": True}
-    words = ["batch", *(f"--{name}={value}" for name, value in flags.items())]
+    words = ["batch", *flag_words(flags)]
     started = time.perf_counter()
     output = subprocess.check_output([sys.executable, "-c", _PRINTING_ITS_PEAK, *words])
     return time.perf_counter() - started, int(output.split()[-1])

@@ -42,8 +42,12 @@ def peak_growth(work: Callable[[], object]) -> int:
 
 def command_line(command: str, flags: dict[str, Any], ranks: int = 1) -> list[str]:
     launcher = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={ranks}"]
-    words = [f"--{name}={value}" for name, value in flags.items()]
-    return [sys.executable, *(launcher if ranks > 1 else []), "-m", "fms_fsdp", command, *words]
+    program = [sys.executable, *(launcher if ranks > 1 else []), "-m", "fms_fsdp"]
+    return [*program, command, *flag_words(flags)]
+
+
+def flag_words(flags: dict[str, Any]) -> list[str]:
+    return [f"--{name}={value}" for name, value in flags.items()]
 
 
 def trainer_records(flags: dict[str, Any]) -> list[dict[str, Any]]:

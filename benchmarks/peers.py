@@ -31,9 +31,8 @@ def laps(name: str, case: Case) -> Iterator[dict[str, float]]:
         block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
     while True:
-        for batch in torch.randint(shape.vocab, (case.steps, case.rows, case.length + 1)).to(
-            device
-        ):
+        batches = torch.randint(shape.vocab, (case.steps, case.rows, case.length + 1))
+        for batch in batches.to(device):
             with torch.autocast(device, torch.bfloat16, enabled=device == "cuda"):
                 loss = loss_of(batch[:, :-1].contiguous(), batch[:, 1:].contiguous())
             loss.backward()

@@ -30,14 +30,16 @@ class AdamW:
             for weight, state in self.state.items()
         }
 
-    def step(self, lr: float, factor: Tensor, skip: Tensor) -> None:
-        """Uses `factor` times the gradients, and changes nothing if `skip`."""
+    def step(
+        self, gradients: dict[Tensor, Tensor], lr: float, factor: Tensor, skip: Tensor
+    ) -> None:
+        """Uses `factor` times each weight's local gradient, and changes nothing if `skip`."""
         for group, weight_decay in self._groups:
-            used = [weight for weight in group if weight.grad is not None]
+            used = [weight for weight in group if weight in gradients]
             states = [self._own_state[weight] for weight in used]
             adamw(
                 [shards.local(weight) for weight in used],
-                [shards.local(weight.grad) for weight in used if weight.grad is not None],
+                [gradients[weight] for weight in used],
                 [state["exp_avg"] for state in states],
                 [state["exp_avg_sq"] for state in states],
                 [],

@@ -29,21 +29,20 @@ class Muon:
         self._regions = list(zip(*by_rank, strict=True))
         self.state = {matrix: {"momentum": shards.zeros_like(matrix)} for matrix in matrices}
 
-    def step(self, lr: float, factor: Tensor) -> None:
-        """Uses `factor` times the gradients."""
+    def step(self, gradients: dict[Tensor, Tensor], lr: float, factor: Tensor) -> None:
+        """Uses `factor` times each matrix's local gradient."""
         for first in range(0, len(self._matrices), self._world.size):
             matrices = self._matrices[first : first + self._world.size]
-            directions = [self._advance_momentum(matrix, factor) for matrix in matrices]
+            directions = [self._advance_momentum(m, gradients[m].mul_(factor)) for m in matrices]
             updates = self._orthogonalized(directions, first)
             for matrix, update in zip(matrices, updates, strict=True):
                 weight = shards.local(matrix).mul_(1 - lr * self._decay)
                 scale = _ADAMW_RMS * math.sqrt(max(matrix.shape))
                 weight.add_(update.to(weight.device).view_as(weight), alpha=-lr * scale)
 
-    def _advance_momentum(self, matrix: Tensor, factor: Tensor) -> Tensor:
-        assert matrix.grad is not None
-        gradient, momentum = shards.local(matrix.grad), shards.local(self.state[matrix]["momentum"])
-        momentum.lerp_(gradient.mul_(factor), 1 - _MOMENTUM)
+    def _advance_momentum(self, matrix: Tensor, gradient: Tensor) -> Tensor:
+        momentum = shards.local(self.state[matrix]["momentum"])
+        momentum.lerp_(gradient, 1 - _MOMENTUM)
         return gradient.lerp(momentum, _MOMENTUM).to(self._world.device, self._dtype)
 
     def _orthogonalized(self, directions: list[Tensor], first: int) -> Iterator[Tensor]:

@@ -27,7 +27,7 @@ class Optimizer:
             world.device
         )
         self._good_steps = torch.zeros_like(self.loss_scale)
-        self._copies = {name: shards.copies(p, world.size) for name, p in self.weights.items()}
+        self._copies = {p: shards.copies(p, world.size) for p in self.weights.values()}
 
         hidden = _hidden_matrices(model) if config.optimizer is OptimizerName.MUON else set()
         matrices = [p for p in self.weights.values() if p in hidden]
@@ -57,16 +57,16 @@ class Optimizer:
 
     def step(self, lr: float) -> tuple[Tensor, Tensor]:
         """The gradient norm before clipping, and whether it shows that the run has diverged."""
-        gradients = {n: shards.local(p.grad) for n, p in self.weights.items() if p.grad is not None}
+        gradients = {p: shards.local(p.grad) for p in self.weights.values() if p.grad is not None}
         norm = self._norm(gradients) / self.loss_scale
         overflowed = ~norm.isfinite()
         factor = 1 / self.loss_scale
         if self._clip:
             factor = factor * (self._clip / (norm + 1e-6)).clamp(max=1)
         home = next(iter(gradients.values())).device
-        self._adamw.step(lr, factor.to(home), skip=overflowed.to(home))
+        self._adamw.step(gradients, lr, factor.to(home), skip=overflowed.to(home))
         if self._muon is not None and not (self._scales_loss and bool(overflowed)):
-            self._muon.step(lr, factor.to(home))
+            self._muon.step(gradients, lr, factor.to(home))
         for weight in self.weights.values():
             weight.grad = None
         if not self._scales_loss:
@@ -74,10 +74,10 @@ class Optimizer:
         self._adapt_loss_scale(overflowed)
         return norm, self.loss_scale < 2**-20
 
-    def _norm(self, gradients: dict[str, Tensor]) -> Tensor:
+    def _norm(self, gradients: dict[Tensor, Tensor]) -> Tensor:
         by_copies = defaultdict(list)
-        for name, gradient in gradients.items():
-            by_copies[self._copies[name]].append(gradient)
+        for weight, gradient in gradients.items():
+            by_copies[self._copies[weight]].append(gradient)
         squares = [_sum_of_squares(tensors) / copies for copies, tensors in by_copies.items()]
         return self._world.sum(torch.stack(squares).sum()).sqrt().float()
 
