@@ -146,7 +146,7 @@ class Config:
     cpu_offload: bool = flag(False, "Keep weights, gradients and the optimizer step on the CPU.")
     reshard_after_forward: bool | None = flag(
         None, "Free a block's gathered weights until its backward pass. Unset: True for fsdp "
-        "and hsdp.")
+        "and hsdp, on CPUs except for the last block.")
     forward_prefetch: bool = flag(False, "Gather the next block before this one computes.")
     backward_prefetch: choices.BackwardPrefetch = flag(
         choices.BackwardPrefetch.BACKWARD_PRE,

@@ -66,24 +66,28 @@ def shard(model: nn.Module, units: list[nn.Module], layout: Layout, mesh: Device
     precision = MixedPrecisionPolicy(dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False)
     pinned = mesh.device_type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pinned) if config.cpu_offload else OffloadPolicy()
+    stream = gloo.Stream(mesh) if dist.get_backend() == "gloo" else None
+    # The backward pass would gather the head and the root again at once.
+    kept = [model, *(unit for unit in units if isinstance(unit, Head))]
+    if stream is not None and config.reshard_after_forward is None:
+        # CPU ranks drift apart in the head, and would wait for each other to gather this block.
+        kept += blocks_of(model)[-1:]
     for module in (*units, model):
-        # The backward pass would gather the head and the root again at once.
-        reshard = layout.reshards and module is not model and not isinstance(module, Head)
         fully_shard(
             module,
             mesh=mesh,
             mp_policy=precision,
             offload_policy=offload,
-            reshard_after_forward=reshard,
+            reshard_after_forward=layout.reshards and module not in kept,
         )
     if config.tensor_parallel_size > 1:
         # A split embedding gives a view, which is safe: the model changes nothing in place.
         warnings.filterwarnings("ignore", r".*\(FSDPEmbedding\) returned a view tensor")
     wrapped = [module for module in model.modules() if isinstance(module, FSDPModule)]
     for module in wrapped:
-        if dist.get_backend() == "gloo":
-            module.set_custom_all_gather(gloo.Gather())
-            module.set_custom_reduce_scatter(gloo.Scatter())
+        if stream is not None:
+            module.set_custom_all_gather(gloo.Gather(stream))
+            module.set_custom_reduce_scatter(gloo.Scatter(stream, module))
         if isinstance(module, Embedding):
             module.set_unshard_in_backward(False)  # A look-up's gradient needs no weights.
     if config.forward_prefetch:

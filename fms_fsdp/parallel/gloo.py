@@ -1,38 +1,73 @@
-"""FSDP's two collectives for CPUs, as plain sends between the buffers that FSDP already has.
+"""FSDP's two collectives for CPUs, on a thread that does what a GPU's second stream does.
 
-Gloo's own all-gather goes through a second buffer, and its reduce-scatter is an all-reduce of a
-copy, which sends twice the bytes.
+A rank that is ahead then computes on, where it would wait for the slowest at every unit. Gloo's
+own all-gather goes through a second buffer, and its reduce-scatter sends twice the bytes.
 """
 
+import functools
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp._fully_shard._fsdp_api import AllGather, ReduceScatter
 
+from fms_fsdp.parallel.relay import Relay
+from fms_fsdp.runtime import shards
 
-class _Allocating:
+
+class Stream:
+    """Runs the collectives of all units, in the order in which they were started."""
+
+    def __init__(self, mesh: DeviceMesh) -> None:
+        self._relay = Relay(mesh.get_group(mesh.ndim - 1))
+        self._thread = ThreadPoolExecutor(1, "collectives", torch.set_grad_enabled, (False,))
+        self._last_scatter: Future[None] | None = None
+        self.has_replicas = mesh.ndim > 1
+
+    def gather(self, whole: Tensor, own: Tensor) -> Future[None]:
+        return self._thread.submit(_gather, self._relay, whole, own)
+
+    def scatter(self, own: Tensor, whole: Tensor, averages: bool) -> Future[None]:
+        self._last_scatter = self._thread.submit(_scatter, self._relay, own, whole, averages)
+        return self._last_scatter
+
+    def wait_for_scatter(self) -> None:
+        if self._last_scatter is not None:
+            self._last_scatter.result()
+
+
+class Gather(AllGather):
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
+
     def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(*size, dtype=dtype, device=device)
 
-
-class Gather(_Allocating, AllGather):
     def __call__(
         self,
         output_tensor: Tensor,
         input_tensor: Tensor,
         group: dist.ProcessGroup,
         async_op: bool = False,
-    ) -> None:
-        rank, parts = group.rank(), output_tensor.view(group.size(), -1)
-        parts[rank].copy_(input_tensor)  # Free where it is that part already, as FSDP's is.
-        for distance in range(1, len(parts)):
-            _pass_on(input_tensor, parts[rank - distance], distance, group)
+    ) -> dist.Work:
+        return _Work(self._stream.gather(output_tensor, input_tensor))
 
 
-class Scatter(_Allocating, ReduceScatter):
+class Scatter(ReduceScatter):
+    """FSDP cannot wait for a scatter. So this does: at once if FSDP will read the result, and at
+    the end of the backward pass if it will only take views of it as the gradients."""
+
+    def __init__(self, stream: Stream, unit: nn.Module) -> None:
+        self._stream, self._unit = stream, unit
+
+    def allocate(self, size: Sequence[Any], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        self._stream.wait_for_scatter()  # So that one unit's buffer exists at a time.
+        return torch.empty(*size, dtype=dtype, device=device)
+
     def __call__(
         self,
         output_tensor: Tensor,
@@ -41,21 +76,60 @@ class Scatter(_Allocating, ReduceScatter):
         op: Any,
         async_op: bool = False,
     ) -> None:
-        """Overwrites this rank's part of `input_tensor`."""
         assert op in (dist.ReduceOp.SUM, dist.ReduceOp.AVG)
-        rank, parts = group.rank(), input_tensor.view(group.size(), -1)
-        output_tensor.copy_(parts[rank])
-        for distance in range(1, len(parts)):
-            _pass_on(parts[(rank + distance) % len(parts)], parts[rank], distance, group)
-            output_tensor += parts[rank]
-        if op == dist.ReduceOp.AVG:
-            output_tensor /= len(parts)
+        averages = op == dist.ReduceOp.AVG
+        scattering = self._stream.scatter(output_tensor, input_tensor, averages)
+        trained = [weight for weight in self._unit.parameters() if weight.requires_grad]
+        if (
+            not averages  # FSDP divides it,
+            or self._stream.has_replicas  # sums it over the replicas,
+            or any(weight.dtype != output_tensor.dtype for weight in trained)  # casts it,
+            or any(weight.grad is not None for weight in trained)  # or adds it to an earlier one.
+        ):
+            scattering.result()
+        else:
+            finish = functools.partial(_finish_late, scattering, output_tensor, trained)
+            torch.autograd.Variable._execution_engine.queue_callback(finish)
 
 
-def _pass_on(outgoing: Tensor, incoming: Tensor, distance: int, group: dist.ProcessGroup) -> None:
-    """Every rank sends to the one `distance` after it."""
-    rank, size = group.rank(), group.size()
-    receiving = dist.irecv(incoming, group=group, group_src=(rank - distance) % size)
-    dist.send(outgoing, group=group, group_dst=(rank + distance) % size)
-    assert receiving is not None
-    receiving.wait()
+def _finish_late(scattering: Future[None], result: Tensor, weights: Sequence[Tensor]) -> None:
+    scattering.result()
+    gradients = (shards.local(weight.grad) for weight in weights if weight.grad is not None)
+    if not any(gradient.untyped_storage() is result.untyped_storage() for gradient in gradients):
+        raise RuntimeError(
+            f"FSDP in torch {torch.__version__} copied gradients before they were summed. "
+            "On CPUs, use the torch of requirements.txt."
+        )
+
+
+class _Work(dist.Work):
+    def __init__(self, future: Future[None]) -> None:
+        super().__init__()
+        self._future = future
+
+    def wait(self, timeout: Any = None) -> bool:
+        self._future.result()
+        return True
+
+
+def _gather(relay: Relay, whole: Tensor, own: Tensor) -> None:
+    parts = whole.view(relay.size, -1)
+    parts[relay.rank].copy_(own)  # Free where it is that part already, as FSDP's is.
+    for distance in range(1, relay.size):
+        theirs = parts[relay.rank - distance]
+        for place, piece in relay.pass_on(own, theirs, distance):
+            theirs[place].copy_(piece)
+
+
+def _scatter(relay: Relay, own: Tensor, whole: Tensor, averages: bool) -> None:
+    """Overwrites this rank's part of `whole`."""
+    parts = whole.view(relay.size, -1)
+    so_far, spare = parts[relay.rank], own
+    for distance in range(1, relay.size):
+        outgoing = parts[(relay.rank + distance) % relay.size]
+        for place, piece in relay.pass_on(outgoing, spare, distance):
+            if averages:  # A running mean needs no pass of its own to divide.
+                torch.lerp(so_far[place], piece, 1 / (distance + 1), out=own[place])
+            else:
+                torch.add(so_far[place], piece, out=own[place])
+        so_far, spare = own, parts[relay.rank]

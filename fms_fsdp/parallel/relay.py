@@ -1,0 +1,79 @@
+"""Passing tensors between CPU ranks: through shared memory on one host, else by gloo's sends.
+
+Gloo sends through TCP even on one host, which takes the cores about twice as long.
+"""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+T = TypeVar("T")
+
+_SHARED_FOLDER = "/dev/shm"
+_SLOT_BYTES = 2**23
+
+
+class Relay:
+    """All ranks of `group` make it together, and use it in the same order."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._group, self.rank, self.size = group, group.rank(), group.size()
+        self._slots = self._shared_slots() if self.size > 1 else []
+
+    def pass_on(
+        self, outgoing: Tensor, spare: Tensor, distance: int
+    ) -> Iterator[tuple[slice, Tensor]]:
+        """Sends to the rank `distance` ahead, and yields what the one as far behind sends.
+
+        Each piece comes with its place, and lasts until the next. It may lie in `spare`.
+        """
+        if not self._slots:
+            self._exchange(outgoing, spare, distance)
+            yield slice(None), spare
+            return
+        own, theirs = (self._slots[self.rank - d].view(outgoing.dtype) for d in (0, distance))
+        signals = torch.zeros(2, 1)
+        for start in range(0, len(outgoing), len(own)):
+            place = slice(start, start + len(own))
+            length = len(outgoing[place])
+            own[:length] = outgoing[place]
+            self._exchange(signals[0], signals[1], distance)  # Written.
+            yield place, theirs[:length]
+            self._exchange(signals[0], signals[1], -distance)  # Read.
+
+    def _exchange(self, outgoing: Tensor, incoming: Tensor, distance: int) -> None:
+        behind, ahead = (self.rank - distance) % self.size, (self.rank + distance) % self.size
+        receiving = dist.irecv(incoming, group=self._group, group_src=behind)
+        dist.send(outgoing, group=self._group, group_dst=ahead)
+        assert receiving is not None
+        receiving.wait()
+
+    def _shared_slots(self) -> list[Tensor]:
+        """Every rank's slot, or none unless all ranks can open them all."""
+        path, slots = "", []
+        with ExitStack() as removing:
+            with suppress(OSError):
+                own = removing.enter_context(tempfile.NamedTemporaryFile(dir=_SHARED_FOLDER))
+                # If room is short, an error now and no SIGBUS later.
+                os.posix_fallocate(own.fileno(), 0, _SLOT_BYTES)
+                path = own.name
+            with suppress(OSError):
+                slots = [_mapped(each) for each in self._from_all(path)]
+            return slots if all(self._from_all(bool(slots))) else []
+
+    def _from_all(self, value: T) -> list[T]:
+        values = [value] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+
+def _mapped(path: str) -> Tensor:
+    with open(path, "r+b") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)
