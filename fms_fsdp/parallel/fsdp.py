@@ -66,7 +66,7 @@ def shard(model: nn.Module, units: list[nn.Module], layout: Layout, mesh: Device
     precision = MixedPrecisionPolicy(dtype, DTYPES[config.reduce_dtype], cast_forward_inputs=False)
     pinned = mesh.device_type == "cuda"
     offload = CPUOffloadPolicy(pin_memory=pinned) if config.cpu_offload else OffloadPolicy()
-    stream = gloo.Stream(mesh) if dist.get_backend() == "gloo" else None
+    stream = gloo.Stream(mesh) if dist.get_backend() == "gloo" and layout.shard_ranks > 1 else None
     # The backward pass would gather the head and the root again at once.
     kept = [model, *(unit for unit in units if isinstance(unit, Head))]
     if stream is not None and config.reshard_after_forward is None:

@@ -24,7 +24,10 @@ class Stream:
 
     def __init__(self, mesh: DeviceMesh) -> None:
         self._relay = Relay(mesh.get_group(mesh.ndim - 1))
-        self._thread = ThreadPoolExecutor(1, "collectives", torch.set_grad_enabled, (False,))
+        self._thread = ThreadPoolExecutor(1)
+        threads = torch.get_num_threads()
+        self._thread.submit(_set_up_thread).result()
+        torch.set_num_threads(threads)  # Later threads take the last count that was set.
         self._last_scatter: Future[None] | None = None
         self.has_replicas = mesh.ndim > 1
 
@@ -58,8 +61,10 @@ class Gather(AllGather):
 
 
 class Scatter(ReduceScatter):
-    """FSDP cannot wait for a scatter. So this does: at once if FSDP will read the result, and at
-    the end of the backward pass if it will only take views of it as the gradients."""
+    """Waits by itself, since FSDP takes no handle from a scatter.
+
+    Where FSDP only takes views of the result as the gradients, that is at the backward pass's end.
+    """
 
     def __init__(self, stream: Stream, unit: nn.Module) -> None:
         self._stream, self._unit = stream, unit
@@ -110,6 +115,13 @@ class _Work(dist.Work):
     def wait(self, timeout: Any = None) -> bool:
         self._future.result()
         return True
+
+
+def _set_up_thread() -> None:
+    torch.set_grad_enabled(False)
+    # A second team of OpenMP threads would spin on the cores that compute.
+    if torch.get_num_threads() > 1:
+        torch.set_num_threads(1)
 
 
 def _gather(relay: Relay, whole: Tensor, own: Tensor) -> None:

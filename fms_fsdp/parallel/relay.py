@@ -1,6 +1,6 @@
 """Passing tensors between CPU ranks: through shared memory on one host, else by gloo's sends.
 
-Gloo sends through TCP even on one host, which takes the cores about twice as long.
+Gloo sends through TCP even on one host, which costs the cores more than two copies do.
 """
 
 import mmap
@@ -25,7 +25,7 @@ class Relay:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._group, self.rank, self.size = group, group.rank(), group.size()
-        self._slots = self._shared_slots() if self.size > 1 else []
+        self._slots = self._shared_slots()
 
     def pass_on(
         self, outgoing: Tensor, spare: Tensor, distance: int

@@ -3,6 +3,7 @@
 import functools
 import os
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -46,6 +47,20 @@ def test_gathers_sums_and_means_are_exact_and_leave_no_file(folders, route):
     output = command(*folders.split(), ranks=len(folders.split()), entry=exchange).out
     assert output.split() == [route] * len(folders.split())
     assert not os.listdir("a")
+
+
+def counting_threads(_words):
+    dist.init_process_group("gloo")
+    torch.set_num_threads(3)
+    gloo._gather = lambda *_arguments: torch.get_num_threads()
+    in_stream = gloo.Stream(init_device_mesh("cpu", (2,))).gather(None, None).result()
+    later = ThreadPoolExecutor().submit(torch.get_num_threads).result()
+    print(in_stream, torch.get_num_threads(), later)
+    dist.destroy_process_group()
+
+
+def test_only_the_collectives_are_kept_to_one_thread():
+    assert command(ranks=2, entry=counting_threads).out.splitlines() == ["1 3 3"] * 2
 
 
 class Idler:
