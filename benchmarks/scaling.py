@@ -8,7 +8,7 @@ from benchmarks.cases import CASES, trainer
 from benchmarks.measuring import report
 from benchmarks.turns import Launch, take_turns
 
-_SECONDS = 90
+_SECONDS = 180
 
 
 def main() -> None:
