@@ -11,6 +11,10 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 Mask = Tensor | BlockMask | None
 
+# The CPU's kernel skips masked keys only in blocks of this many, so none in a row that short.
+_CPU_KEY_BLOCK = 512
+_QUERIES_AT_A_TIME = 128
+
 
 class Kernel(nn.Module):
     """A module of its own, so that context parallelism can hook its inputs and output."""
@@ -28,17 +32,31 @@ class Kernel(nn.Module):
                 flex_attention if torch.compiler.is_compiling() else _compiled(flex_attention)
             )
             out = flex(query, key, value, block_mask=mask, scale=self.scale, enable_gqa=grouped)
-        else:
-            out = F.scaled_dot_product_attention(
-                query,
-                key,
-                value,
-                mask,
-                is_causal=mask is None,
-                scale=self.scale,
-                enable_gqa=grouped,
-            )
-        return out.transpose(1, 2)
+            return out.transpose(1, 2)
+        attend = functools.partial(
+            F.scaled_dot_product_attention, scale=self.scale, enable_gqa=grouped
+        )
+        if mask is None and _gains_from_pieces(query):
+            return _causal_in_pieces(attend, query, key, value)
+        return attend(query, key, value, mask, is_causal=mask is None).transpose(1, 2)
+
+
+def _gains_from_pieces(query: Tensor) -> bool:
+    is_short = _QUERIES_AT_A_TIME < query.shape[2] <= _CPU_KEY_BLOCK
+    is_eager_cpu = query.is_cpu and not torch.compiler.is_compiling()
+    return is_short and is_eager_cpu and query.dtype == torch.float32
+
+
+def _causal_in_pieces(
+    attend: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor
+) -> Tensor:
+    """Shows each piece of the queries only the keys up to its own end."""
+    pieces, end = [], 0
+    for queries in query.split(_QUERIES_AT_A_TIME, 2):
+        start, end = end, end + queries.shape[2]
+        visible = torch.ones(end - start, end, dtype=torch.bool).tril(start)
+        pieces.append(attend(queries, key[:, :, :end], value[:, :, :end], visible).transpose(1, 2))
+    return torch.cat(pieces, 1)
 
 
 class Cache:

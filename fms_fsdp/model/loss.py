@@ -5,6 +5,7 @@ and no logit is computed twice.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +18,7 @@ from torch import Tensor
 from fms_fsdp.model.targets import IGNORE, loss_chunk_tokens
 
 _COLUMNS_AT_A_TIME = 384
+_BITS_PER_NAT = 1 / math.log(2)
 
 
 @dataclass(frozen=True)
@@ -110,9 +112,11 @@ def _softmax(
     here = counted & (columns >= 0) & (columns < logits.shape[1])
     columns = columns * here
     shifted = logits.float()
-    shifted -= _over_parts(shifted.amax(-1, keepdim=True), "max", part)
+    largest = _over_parts(shifted.amax(-1, keepdim=True), "max", part)
+    # In bits, because a CPU's exp2 can take half the time of its exp.
+    torch.add(largest * -_BITS_PER_NAT, shifted, alpha=_BITS_PER_NAT, out=shifted)
     picked = shifted.gather(-1, columns) * here
-    exps = shifted.exp_()
+    exps = shifted.exp2_()
     sums, picked = _over_parts(torch.stack((exps.sum(-1, keepdim=True), picked)), "sum", part)
     gradient = exps.mul_(counted * scale / sums)
     if torch.compiler.is_compiling():
@@ -121,7 +125,7 @@ def _softmax(
         gradient = gradient - is_target * (here * scale)
     else:
         gradient.scatter_add_(-1, columns, here * -scale)
-    return ((sums.log() - picked) * counted).sum(), gradient.to(logits.dtype)
+    return ((sums.log2() - picked) * counted).sum() / _BITS_PER_NAT, gradient.to(logits.dtype)
 
 
 def _over_parts(tensor: Tensor, operation: str, part: VocabularyPart | None) -> Tensor:

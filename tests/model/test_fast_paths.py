@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from fms_fsdp import load_model
 from fms_fsdp.model import attention, lora, rope
 from fms_fsdp.model.elementwise import RMSNorm, swiglu
-from fms_fsdp.model.loss import head_loss
+from fms_fsdp.model.loss import _softmax, head_loss
 from fms_fsdp.model.sampling import Sampling, generate, pick
 from fms_fsdp.training.rehearsal import peak_tensor_bytes
 from tests.support import reference
@@ -40,6 +40,29 @@ def test_the_whole_logits_never_exist():
         head_loss(hidden, weight, labels, torch.tensor(1.0))[0].backward()
 
     assert peak_tensor_bytes(work, CPU) < 4096 * 32000 * 4 / 4
+
+
+@pytest.mark.parametrize("length", [128, 129, 300, 512])
+def test_causal_attention_equals_its_formula(length):
+    torch.manual_seed(0)
+    inputs = [torch.randn(2, length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    query, key, value = (x.repeat_interleave(4 // x.shape[2], 2) for x in inputs)
+    future = torch.full((length, length), -torch.inf).triu(1)
+    shares = (0.2 * torch.einsum("rqhd,rkhd->rhqk", query, key) + future).softmax(-1)
+    plain = torch.einsum("rhqk,rkhd->rqhd", shares, value)
+    ours, upstream = attention.Kernel(0.2)(*inputs, None), torch.randn_like(plain)
+    torch.testing.assert_close(ours, plain)
+    torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, plain)))
+
+
+def test_the_compiled_softmax_equals_the_eager_one():
+    torch.manual_seed(0)
+    compiled = torch.compile(_softmax, fullgraph=True, backend="aot_eager")
+    labels, scale = torch.tensor([3, -100, 0]), torch.tensor(0.5)
+    for dtype in (torch.float32, torch.bfloat16):
+        logits = 100 * torch.randn(3, 9, dtype=dtype)
+        results = (f(logits.clone(), labels, scale, None) for f in (compiled, _softmax))
+        torch.testing.assert_close(*results)
 
 
 def test_the_norm_equals_pytorchs():
