@@ -5,7 +5,7 @@ Gloo sends through TCP even on one host, which costs the cores more than two cop
 
 import mmap
 import os
-import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from typing import TypeVar
@@ -16,7 +16,6 @@ from torch import Tensor
 
 T = TypeVar("T")
 
-_SHARED_FOLDER = "/dev/shm"
 _SLOT_BYTES = 2**23
 
 
@@ -57,15 +56,17 @@ class Relay:
 
     def _shared_slots(self) -> list[Tensor]:
         """Every rank's slot, or none unless all ranks can open them all."""
-        path, slots = "", []
-        with ExitStack() as removing:
+        name, path = f"fms-fsdp-{uuid.uuid4()}", ""
+        slots: list[Tensor] = []
+        with ExitStack() as closing:
+            with suppress(OSError, AttributeError):  # Not every Python has memfd_create.
+                # Unlike a file in /dev/shm, this is freed even if the rank is killed.
+                own = os.memfd_create(name)
+                closing.callback(os.close, own)
+                os.posix_fallocate(own, 0, _SLOT_BYTES)
+                path = f"/proc/{os.getpid()}/fd/{own}"
             with suppress(OSError):
-                own = removing.enter_context(tempfile.NamedTemporaryFile(dir=_SHARED_FOLDER))
-                # If room is short, an error now and no SIGBUS later.
-                os.posix_fallocate(own.fileno(), 0, _SLOT_BYTES)
-                path = own.name
-            with suppress(OSError):
-                slots = [_mapped(each) for each in self._from_all(path)]
+                slots = [_mapped(*each) for each in self._from_all((path, name))]
             return slots if all(self._from_all(bool(slots))) else []
 
     def _from_all(self, value: T) -> list[T]:
@@ -74,6 +75,8 @@ class Relay:
         return values
 
 
-def _mapped(path: str) -> Tensor:
+def _mapped(path: str, name: str) -> Tensor:
+    if name not in os.readlink(path):  # On another host, the path can be any process's file.
+        raise FileNotFoundError(path)
     with open(path, "r+b") as file:
         return torch.frombuffer(mmap.mmap(file.fileno(), 0), dtype=torch.uint8)

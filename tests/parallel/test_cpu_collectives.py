@@ -22,7 +22,9 @@ def exchange(words):
     """Whole numbers, whose sums and means are exact in any order."""
     dist.init_process_group("gloo")
     rank, size = dist.get_rank(), dist.get_world_size()
-    relay._SHARED_FOLDER, relay._SLOT_BYTES = words[rank], 64
+    relay._SLOT_BYTES = 64
+    if words[rank] == "elsewhere":  # Its path leads to a file that is not its slot.
+        os.memfd_create = lambda _name, create=os.memfd_create: create("other")
     stream = gloo.Stream(init_device_mesh("cpu", (size,)))
     for dtype in (torch.float32, torch.bfloat16):
         for length in (1, 16, 37):
@@ -34,19 +36,17 @@ def exchange(words):
             for averages in (False, True):
                 stream.scatter(own, held[rank].flatten().clone(), averages).result()
                 assert own.equal(held[:, rank].sum(0) / (size if averages else 1))
-    print("shared" if os.getcwd() in Path("/proc/self/maps").read_text() else "sent")
+    print("shared" if "memfd:fms-fsdp" in Path("/proc/self/maps").read_text() else "sent")
     dist.destroy_process_group()
 
 
 @pytest.mark.parametrize(
-    ("folders", "route"),
-    [("a a", "shared"), ("a a a", "shared"), ("a absent a", "sent")],
+    ("hosts", "route"),
+    [("here here", "shared"), ("here here here", "shared"), ("here elsewhere here", "sent")],
 )
-def test_gathers_sums_and_means_are_exact_and_leave_no_file(folders, route):
-    Path("a").mkdir()
-    output = command(*folders.split(), ranks=len(folders.split()), entry=exchange).out
-    assert output.split() == [route] * len(folders.split())
-    assert not os.listdir("a")
+def test_gathers_sums_and_means_are_exact(hosts, route):
+    output = command(*hosts.split(), ranks=len(hosts.split()), entry=exchange).out
+    assert output.split() == [route] * len(hosts.split())
 
 
 def counting_threads(_words):
