@@ -53,10 +53,15 @@ def _causal_in_pieces(
     """Shows each piece of the queries only the keys up to its own end."""
     pieces, end = [], 0
     for queries in query.split(_QUERIES_AT_A_TIME, 2):
-        start, end = end, end + queries.shape[2]
-        visible = torch.ones(end - start, end, dtype=torch.bool).tril(start)
+        end += queries.shape[2]
+        visible = _causal_mask(queries.shape[2], end, query.device)
         pieces.append(attend(queries, key[:, :, :end], value[:, :, :end], visible).transpose(1, 2))
     return torch.cat(pieces, 1)
+
+
+def _causal_mask(queries: int, keys: int, device: torch.device) -> Tensor:
+    """For queries that belong to the last of the keys."""
+    return torch.ones(queries, keys, dtype=torch.bool, device=device).tril(keys - queries)
 
 
 class Cache:
@@ -72,8 +77,7 @@ class Cache:
         if self.keys is not None and self.values is not None:
             key, value = torch.cat((self.keys, key), 1), torch.cat((self.values, value), 1)
         self.keys, self.values = key, value
-        visible = torch.ones(new, key.shape[1], dtype=torch.bool, device=key.device)
-        return key, value, visible.tril(key.shape[1] - new)
+        return key, value, _causal_mask(new, key.shape[1], key.device)
 
 
 def document_mask(positions: Tensor, head_dim: int) -> Mask:

@@ -8,13 +8,12 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-T = TypeVar("T")
+from fms_fsdp.runtime.world import Team
 
 _SLOT_BYTES = 2**23
 
@@ -57,6 +56,7 @@ class Relay:
     def _shared_slots(self) -> list[Tensor]:
         """Every rank's slot, or none unless all ranks can open them all."""
         name, path = f"fms-fsdp-{uuid.uuid4()}", ""
+        team = Team(self.rank, self.size, self._group)
         slots: list[Tensor] = []
         with ExitStack() as closing:
             with suppress(OSError, AttributeError):  # Not every Python has memfd_create.
@@ -66,13 +66,8 @@ class Relay:
                 os.posix_fallocate(own, 0, _SLOT_BYTES)
                 path = f"/proc/{os.getpid()}/fd/{own}"
             with suppress(OSError):
-                slots = [_mapped(*each) for each in self._from_all((path, name))]
-            return slots if all(self._from_all(bool(slots))) else []
-
-    def _from_all(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=self._group)
-        return values
+                slots = [_mapped(*each) for each in team.gather((path, name))]
+            return slots if all(team.gather(bool(slots))) else []
 
 
 def _mapped(path: str, name: str) -> Tensor:
