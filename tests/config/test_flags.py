@@ -37,6 +37,7 @@ def parse(*words):
         ("--data_path=d --datasets=a,b --weights=1e-9,7", "weights", (Fraction(1, 10**9), 7)),
         ("--skip_batches=3,10-12", "skip_batches", (Interval(3, 3), Interval(10, 12))),
         ("--sharding_strategy=HYBRID_SHARD", "sharding_strategy", "hsdp"),
+        ("--sharding_strategy=no_shard", "sharding_strategy", "ddp"),
         ("--tracker=None", "tracker", ()),
         ("--bos_token=None", "bos_token", None),
         ("--seed=1", "num_steps", 100),

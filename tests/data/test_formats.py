@@ -164,6 +164,11 @@ def test_token_files_that_cannot_be_trusted_are_refused():
             source(path, eos_token=EOS)
 
 
+def test_strip_tokens_come_off_once_at_each_end():
+    path = corpora.ibm_arrow(Path("d.arrow"), [[7, 7, 5, 8, 8], [5, 7, 5], [8, 5, 7]])
+    assert tape(path, eos_token=EOS, strip_tokens="7,8") == [7, 5, 8, EOS, 5, 7, 5, EOS, 5, EOS]
+
+
 def test_splits_and_sidecars_are_not_trained_on():
     corpora.flat(Path("nano/train.bin"), [[5, 6]], EOS)
     corpora.flat(Path("nano/val.bin"), [[7, 8]], EOS)

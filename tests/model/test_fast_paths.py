@@ -55,14 +55,15 @@ def test_causal_attention_equals_its_formula(length):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, upstream) for y in (ours, plain)))
 
 
-def test_the_compiled_softmax_equals_the_eager_one():
+def test_the_compiled_softmax_equals_cross_entropy():
     torch.manual_seed(0)
     compiled = torch.compile(_softmax, fullgraph=True, backend="aot_eager")
     labels, scale = torch.tensor([3, -100, 0]), torch.tensor(0.5)
     for dtype in (torch.float32, torch.bfloat16):
         logits = 100 * torch.randn(3, 9, dtype=dtype)
-        results = (f(logits.clone(), labels, scale, None) for f in (compiled, _softmax))
-        torch.testing.assert_close(*results)
+        plain = F.cross_entropy(logits.requires_grad_().float(), labels, reduction="sum")
+        expected = plain.detach(), *torch.autograd.grad(scale * plain, logits)
+        torch.testing.assert_close(compiled(logits.detach(), labels, scale, None), expected)
 
 
 def test_the_norm_equals_pytorchs():

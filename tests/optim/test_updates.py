@@ -14,6 +14,7 @@ from fms_fsdp.runtime.world import Team, World
     ("flags", "expected"),
     [
         ({}, {0: 0, 25: 0.75, 500: 0.55, 999: 0.1 + 0.45 * (1 + math.cos(0.999 * math.pi))}),
+        ({"lr_schedule": "cosine"}, {25: 0.75, 500: 0.55}),
         ({"num_steps": 19}, {0: 1}),
         ({"num_steps": 10**6}, {1000: 0.75}),
         ({"training_stage": "annealing"}, {0: 1, 250: 0.75}),

@@ -48,7 +48,7 @@ def adamw(weights, weight_decay=0.1):
     return torch.optim.AdamW(groups, betas=(0.9, 0.95), eps=1e-8)
 
 
-def plain_loop(model, steps, peak, optimizers=None, loss_of=mean_loss):
+def plain_loop(model, steps, peak, optimizers=None, loss_of=mean_loss, clip=1.0):
     """Each step's loss and gradient norm, under IBM's schedule."""
     optimizers = optimizers or [adamw(list(model.parameters()))]
     losses, norms, warmup = [], [], len(steps) // 20
@@ -57,7 +57,7 @@ def plain_loop(model, steps, peak, optimizers=None, loss_of=mean_loss):
         falling = 0.1 + 0.45 * (1 + math.cos(math.pi * done / len(steps)))
         loss = loss_of(model, rows)
         loss.backward()
-        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)))
+        norms.append(float(torch.nn.utils.clip_grad_norm_(model.parameters(), clip)))
         losses.append(loss.item())
         for optimizer in optimizers:
             for group in optimizer.param_groups:

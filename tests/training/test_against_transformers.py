@@ -31,6 +31,15 @@ def test_twenty_steps_match_a_plain_loop(tmp_path, tied):
     assert_follows(run, *reference.plain_loop(model, steps, FLAGS["learning_rate"]))
 
 
+@pytest.mark.parametrize(("given", "clip"), [(3, 3), (0, torch.inf)])
+def test_clipping_follows_its_flag(tmp_path, given, clip):
+    model, run = starting_model(tmp_path, model_variant="tiny"), tmp_path / "run"
+    train(run, model_variant="tiny", grad_clip_thresh=given)
+    assert min(column(run, "grad_norm")) < 3 < max(column(run, "grad_norm"))
+    steps = batches(1, 20, ckpt_save_path=run)
+    assert_follows(run, *reference.plain_loop(model, steps, FLAGS["learning_rate"], clip=clip))
+
+
 def test_muon_matches_pytorchs_own(tmp_path):
     """PyTorch orthogonalizes in bf16, which sets the tolerance."""
     model, run = starting_model(tmp_path, model_variant="tiny"), tmp_path / "run"
