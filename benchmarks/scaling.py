@@ -9,6 +9,8 @@ from benchmarks.measuring import report
 from benchmarks.turns import Launch, take_turns
 
 _SECONDS = 180
+# A virtual core that has idled is slow at first. Short turns would charge that to the two ranks.
+_TURN_SECONDS = 5
 
 
 def main() -> None:
@@ -24,7 +26,7 @@ def main() -> None:
         for name, own in cores.items()
     }
     rates = {}
-    for name, run in take_turns(launches, _SECONDS, cores, together=side_by_side).items():
+    for name, run in take_turns(launches, _SECONDS, cores, side_by_side, _TURN_SECONDS).items():
         if "failure" in run:
             sys.exit(run["failure"])
         rates[name] = round(run["laps_per_second"] * case.tokens_per_lap * len(cores[name]), 1)

@@ -1,4 +1,4 @@
-"""Timing on a machine whose speed drifts: live processes that take turns of half a second.
+"""Timing on a machine whose speed drifts: live processes that take short turns.
 
 Each contender is paused between its turns and timed only while it runs, so that all of them meet
 the same good and bad moments.
@@ -39,7 +39,7 @@ class Contender:
 
     def warm_up(self) -> None:
         while not (self._lap_ends or self.failure):
-            _take_turn([self], pause=False)
+            _take_turn([self], _TURN_SECONDS, pause=False)
         if not self.failure:
             self._family += self._process.children(recursive=True)
             self._send("suspend")
@@ -81,10 +81,10 @@ class Contender:
                 getattr(process, action)()
 
 
-def _take_turn(contenders: list[Contender], pause: bool) -> None:
+def _take_turn(contenders: list[Contender], seconds: float, pause: bool) -> None:
     for contender in contenders:
         contender.start_turn()
-    time.sleep(_TURN_SECONDS)
+    time.sleep(seconds)
     for contender in contenders:
         contender.end_turn(pause)
 
@@ -94,6 +94,7 @@ def take_turns(
     seconds: float,
     cores: dict[str, list[int]] | None = None,
     together: Collection[str] = (),
+    turn_seconds: float = _TURN_SECONDS,
 ) -> dict[str, dict[str, Any]]:
     """After a lap to warm up, each runs for `seconds`. Its rate and records, or its failure.
 
@@ -112,7 +113,7 @@ def take_turns(
         while any(contender.needs_more(seconds) for contender in contenders):
             for turn in turns:
                 if live := [each for each in turn if not each.failure]:
-                    _take_turn(live, pause=len(live) < len(contenders))
+                    _take_turn(live, turn_seconds, pause=len(live) < len(contenders))
         return {
             each.name: {"failure": each.failure}
             if each.failure
