@@ -16,6 +16,8 @@ from fms_fsdp.runtime import host
 
 # The model, its blocks, and its mean loss for tokens and their targets.
 Peer = tuple[nn.Module, list[nn.Module], Callable[[Tensor, Tensor], Tensor]]
+# Given the loss from logits, that function or its compiled form.
+Fuse = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 def laps(name: str, case: Case) -> Iterator[dict[str, float]]:
@@ -24,10 +26,13 @@ def laps(name: str, case: Case) -> Iterator[dict[str, float]]:
     shape, (module, build) = case.shape, PEERS[name.removesuffix(" compiled")]
     if importlib.util.find_spec(module) is None:
         sys.exit(f"{module} is not installed: see benchmarks/requirements.txt")
+    compiled = name.endswith("compiled")
+    # On a GPU our loss is compiled with the blocks, so theirs is too.
+    fuse: Fuse = torch.compile if compiled and device == "cuda" else lambda loss: loss
     with torch.device(device):
-        model, blocks, loss_of = build(shape, case.length)
+        model, blocks, loss_of = build(shape, case.length, fuse)
     assert sum(weight.numel() for weight in model.parameters()) == shape.parameters
-    for block in blocks if name.endswith("compiled") else ():
+    for block in blocks if compiled else ():
         block.compile(dynamic=False)
     optimizer = torch.optim.AdamW(model.parameters(), 3e-4, (0.9, 0.95), fused=True)
     while True:
@@ -44,11 +49,12 @@ def laps(name: str, case: Case) -> Iterator[dict[str, float]]:
         yield {"peak_memory_bytes": peak}
 
 
-def _transformers(shape: Shape, _length: int) -> Peer:
+def _transformers(shape: Shape, _length: int, fuse: Fuse) -> Peer:
     import transformers
 
     config = transformers.LlamaConfig(**to_entries(shape), use_cache=False)
     model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="sdpa")
+    model.loss_function = fuse(model.loss_function)
 
     def loss_of(tokens: Tensor, labels: Tensor) -> Any:
         return model(tokens, labels=labels, shift_labels=labels).loss
@@ -56,7 +62,7 @@ def _transformers(shape: Shape, _length: int) -> Peer:
     return model, list(model.model.layers), loss_of
 
 
-def _ibm(shape: Shape, length: int) -> Peer:
+def _ibm(shape: Shape, length: int, fuse: Fuse) -> Peer:
     from fms.models.llama import LLaMA, LLaMAConfig
 
     config = LLaMAConfig(
@@ -71,10 +77,10 @@ def _ibm(shape: Shape, length: int) -> Peer:
     )
     model = LLaMA(config)
     model.reset_parameters()
-    return model, list(model.base_model.layers), _cross_entropy_of(model)
+    return model, list(model.base_model.layers), _cross_entropy_of(model, fuse)
 
 
-def _torchtitan(shape: Shape, length: int) -> Peer:
+def _torchtitan(shape: Shape, length: int, fuse: Fuse) -> Peer:
     from torchtitan.models.llama3.model.args import TransformerModelArgs
     from torchtitan.models.llama3.model.model import Transformer
 
@@ -91,13 +97,12 @@ def _torchtitan(shape: Shape, length: int) -> Peer:
     model = Transformer(sizes)
     with torch.no_grad():
         model.init_weights()
-    return model, list(model.layers.values()), _cross_entropy_of(model)
+    return model, list(model.layers.values()), _cross_entropy_of(model, fuse)
 
 
-def _cross_entropy_of(model: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda tokens, labels: F.cross_entropy(
-        model(tokens).flatten(0, 1).float(), labels.flatten()
-    )
+def _cross_entropy_of(model: nn.Module, fuse: Fuse) -> Callable[[Tensor, Tensor], Tensor]:
+    loss = fuse(lambda logits, labels: F.cross_entropy(logits.flatten(0, 1).float(), labels))
+    return lambda tokens, labels: loss(model(tokens), labels.flatten())
 
 
 # Each with the module that it is imported from.
