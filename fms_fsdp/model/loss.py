@@ -16,6 +16,7 @@ import torch.distributed._functional_collectives as collectives
 from torch import Tensor
 
 from fms_fsdp.model.targets import IGNORE, loss_chunk_tokens
+from fms_fsdp.runtime import host
 
 _COLUMNS_AT_A_TIME = 384
 _BITS_PER_NAT = 1 / math.log(2)
@@ -94,9 +95,10 @@ class _HeadLoss(torch.autograd.Function):
 
 
 def _logits(hidden: Tensor, weight: Tensor, out: Tensor) -> Tensor:
-    # MKL is a fifth slower where it writes a result that is far wider than the cache.
+    # On AMD's CPUs, MKL is a fifth slower where its result is far wider than the cache.
+    # On Intel's, it is as much slower in narrow pieces.
     is_mkl = hidden.is_cpu and hidden.dtype == torch.float32
-    columns = _COLUMNS_AT_A_TIME if is_mkl else len(weight)
+    columns = _COLUMNS_AT_A_TIME if is_mkl and host.is_amd() else len(weight)
     for rows, part in zip(weight.split(columns), out.split(columns, 1), strict=True):
         torch.mm(hidden, rows.T, out=part)
     return out

@@ -1,6 +1,7 @@
 """This machine's cores and memory, within the limits of the job or container."""
 
 import ctypes
+import functools
 import os
 import platform
 from collections.abc import Iterator
@@ -17,6 +18,13 @@ def cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+@functools.cache
+def is_amd() -> bool:
+    with suppress(OSError):
+        return "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    return False
 
 
 def ranks_on_node() -> int:

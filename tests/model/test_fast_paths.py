@@ -9,15 +9,16 @@ from fms_fsdp.model import attention, lora, rope
 from fms_fsdp.model.elementwise import RMSNorm, swiglu
 from fms_fsdp.model.loss import _softmax, head_loss
 from fms_fsdp.model.sampling import Sampling, generate, pick
+from fms_fsdp.runtime import host
 from fms_fsdp.training.rehearsal import peak_tensor_bytes
 from tests.support import reference
 
 CPU = torch.device("cpu")
 
 
-@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize(("compiled", "on_amd"), [(False, False), (False, True), (True, False)])
 @pytest.mark.parametrize("ignored", [0.0, 0.4, 1.0])
-def test_chunked_loss_equals_cross_entropy(ignored, compiled):
+def test_chunked_loss_equals_cross_entropy(ignored, compiled, on_amd):
     torch.manual_seed(0)
     hidden = torch.randn(3, 250, 8, requires_grad=True)
     weight = torch.randn(40000, 8, requires_grad=True)
@@ -25,6 +26,7 @@ def test_chunked_loss_equals_cross_entropy(ignored, compiled):
     plain = F.cross_entropy((hidden @ weight.T).flatten(0, 1), labels.flatten(), reduction="sum")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(torch.compiler, "is_compiling", lambda: compiled)
+        patch.setattr(host, "is_amd", lambda: on_amd)
         objective, total = head_loss(hidden, weight, labels, torch.tensor(0.25))
     torch.testing.assert_close(total, plain.detach())
     expected = torch.autograd.grad(0.5 * plain, (hidden, weight))
