@@ -69,7 +69,8 @@ def shard(model: nn.Module, units: list[nn.Module], layout: Layout, mesh: Device
     stream = gloo.Stream(mesh) if dist.get_backend() == "gloo" and layout.shard_ranks > 1 else None
     # The backward pass would gather the head and the root again at once.
     kept = [model, *(unit for unit in units if isinstance(unit, Head))]
-    if layout.keeps_last_block:
+    if stream is not None and config.reshard_after_forward is None:
+        # CPU ranks drift apart in the head, and would wait for each other to gather this block.
         kept += blocks_of(model)[-1:]
     for module in (*units, model):
         fully_shard(

@@ -82,12 +82,6 @@ class Layout:
         return self.strategy in (Strategy.FSDP, Strategy.HSDP) and wanted is not False
 
     @property
-    def keeps_last_block(self) -> bool:
-        """CPU ranks drift apart in the head, and would wait for each other to gather it again."""
-        is_open = self.job.config.reshard_after_forward is None
-        return is_open and self.shard_ranks > 1 and not self.job.card.is_gpu
-
-    @property
     def is_wrapped(self) -> bool:
         """One process in fp32 needs no FSDP, which makes it an oracle for everything else."""
         job = self.job

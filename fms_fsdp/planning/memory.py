@@ -155,8 +155,7 @@ class _Step:
         """Whole weights, up to that block, that last from the forward to the backward pass."""
         kept = not self.layout.reshards
         tables = self.units.table * (kept or self.shape.tied)
-        whole = blocks if kept else self.layout.keeps_last_block and blocks == self.shape.layers
-        return self.copied * (tables + whole * self.units.block)
+        return self.copied * (tables + kept * blocks * self.units.block)
 
     def _reducing(self, elements: float) -> float:
         """The buffer, first beside the gradients that fill it, then beside its result."""
